@@ -1,0 +1,90 @@
+"""Pickling for `launch`: arguments with shared memory by handle, and results by value."""
+
+import io
+import os
+import pickle
+import sys
+import types
+from multiprocessing import reduction
+from typing import Any
+
+import cloudpickle
+import torch
+
+from featstore.runtime import devices
+
+
+def _in_script(obj: Any) -> bool:
+    """Whether `obj` is at the top of a main script, which each worker imports again."""
+    main = sys.modules["__main__"]
+    spec_name = getattr(getattr(main, "__spec__", None), "name", "")
+    return (
+        obj.__module__ == "__main__"
+        and getattr(main, obj.__qualname__, None) is obj
+        and os.path.isfile(getattr(main, "__file__", ""))
+        and spec_name.rpartition(".")[2] != "__main__"
+    )
+
+
+def _shared_tensor(
+    storage: torch.UntypedStorage, dtype: torch.dtype, layout: tuple[Any, ...], grad: bool
+) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage, *layout).requires_grad_(grad)
+
+
+def _on_own_gpu(tensor: torch.Tensor, grad: bool) -> torch.Tensor:
+    return tensor.to(devices.current()).requires_grad_(grad)
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles a notebook's functions and classes by value, and a script's by name."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | types.FunctionType) and _in_script(obj):
+            return NotImplemented
+        return self.reduce_data(obj) or super().reducer_override(obj)
+
+    def reduce_data(self, obj: Any) -> Any:
+        raise NotImplementedError
+
+
+class _ArgumentPickler(_Pickler):
+    def reduce_data(self, obj: Any) -> Any:
+        if type(obj) is torch.Tensor and obj.layout == torch.strided:
+            if obj.is_cuda:  # left as it is, it would start every worker on the sender's GPU
+                return _on_own_gpu, (obj.detach().cpu(), obj.requires_grad)
+            if obj.is_cpu and obj.is_shared() and not (obj.is_conj() or obj.is_neg()):
+                layout = (obj.storage_offset(), obj.shape, obj.stride())
+                return _shared_tensor, (obj.untyped_storage(), obj.dtype, layout, obj.requires_grad)
+        # torch's own reducers would move private tensors into /dev/shm, which may be tiny.
+        if isinstance(obj, torch.Tensor | torch.TypedStorage):
+            return None
+        if isinstance(obj, torch.UntypedStorage) and not obj.is_shared():
+            return None
+        by_handle = reduction.ForkingPickler._extra_reducers.get(type(obj))  # type: ignore[attr-defined]
+        return by_handle and by_handle(obj)
+
+
+class _ResultPickler(_Pickler):
+    def reduce_data(self, obj: Any) -> Any:
+        if type(obj) is torch.Tensor:
+            moved = obj.detach().cpu()
+            if moved.layout == torch.strided and moved.untyped_storage().nbytes() > moved.nbytes:
+                moved = moved.clone()  # a slice would bring all of its table along
+            return moved.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+        return None
+
+
+def _dumps(pickler: type[_Pickler], obj: object) -> memoryview:
+    buffer = io.BytesIO()
+    pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(obj)
+    return buffer.getbuffer()
+
+
+def dump_arguments(obj: object) -> memoryview:
+    """Call this while a process is being spawned, so that it inherits the descriptors."""
+    return _dumps(_ArgumentPickler, obj)
+
+
+def dump_result(obj: object) -> memoryview:
+    return _dumps(_ResultPickler, obj)

@@ -1,0 +1,198 @@
+"""`share`: passes a store between processes that have no common parent.
+
+The description of the store goes through torch.distributed. Its descriptors go over a Unix socket
+in the abstract namespace, which leaves no file, and which answers only the same user.
+"""
+
+import contextlib
+import io
+import os
+import pickle
+import secrets
+import socket
+import struct
+import threading
+from collections.abc import Iterator
+from multiprocessing import reduction
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch.distributed as dist
+
+from featstore.memory.region import Region
+from featstore.memory.segment import Segment
+
+Shared = TypeVar("Shared")
+
+_TIMEOUT_SECONDS = 60.0
+
+
+class _Offer(NamedTuple):
+    address: str
+    description: bytes
+    segments: int
+
+
+class _Notice(NamedTuple):
+    host: str
+    offer: _Offer | None
+    problem: str | None
+
+
+def share(store: Shared | None) -> Shared:
+    """Give every rank on a host the store that one of them holds, without a copy.
+
+    This is for torchrun, Lightning and Ray; `launch` passes stores by itself. It is collective:
+    all ranks of the default process group call it, and one on each host passes a store.
+
+    Example:
+        >>> store = share(build_store() if local_rank == 0 else None)  # doctest: +SKIP
+    """
+    if not dist.is_initialized():
+        if os.environ.get("WORLD_SIZE", "1") != "1":
+            raise RuntimeError("share() needs torch.distributed.init_process_group() first")
+        if store is None:
+            raise ValueError("share() was given None, and there is no other rank to give a store")
+        return store
+    with contextlib.ExitStack() as cleanup:
+        group = cleanup.enter_context(_cpu_group())
+        offer, problem = None, None
+        if store is not None:
+            try:
+                offer = cleanup.enter_context(_offering(store))
+            except Exception as error:  # every rank must hear of it, or the others would hang
+                problem = str(error)
+        host = _host_id()
+        notices: list[_Notice] = _from_all(_Notice(host, offer, problem), group)
+        _raise_problems([notice.problem for notice in notices])
+        offer = _offers_by_host(notices)[host]
+        if store is None:
+            try:
+                store = _accept(offer)
+            except Exception as error:
+                problem = str(error)
+        _raise_problems(_from_all(problem, group))
+    assert store is not None
+    return store
+
+
+@contextlib.contextmanager
+def _cpu_group() -> Iterator[Any]:
+    # Over NCCL the exchange would start CUDA, on GPU 0 if the rank has not chosen its own yet.
+    if "gloo" in dist.get_backend():
+        yield None
+        return
+    group = dist.new_group(backend="gloo")
+    try:
+        yield group
+    finally:
+        dist.destroy_process_group(group)
+
+
+def _from_all(own: object, group: Any) -> list[Any]:
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, own, group)
+    return gathered
+
+
+def _raise_problems(problems: list[str | None]) -> None:
+    for rank, problem in enumerate(problems):
+        if problem is not None:
+            raise RuntimeError(f"share() failed on rank {rank}: {problem}")
+
+
+def _host_id() -> str:
+    """Equal for processes that can reach each other's abstract sockets."""
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+
+
+def _offers_by_host(notices: list[_Notice]) -> dict[str, _Offer]:
+    offers = {}
+    for host in dict.fromkeys(notice.host for notice in notices):
+        ranks = [rank for rank, notice in enumerate(notices) if notice.host == host]
+        givers = {rank: offer for rank in ranks if (offer := notices[rank].offer)}
+        if len(givers) != 1:
+            raise ValueError(
+                f"share() needs a store from exactly one rank on each host and None from the "
+                f"rest, but of ranks {ranks} it got one from {list(givers) or 'none'}"
+            )
+        (offers[host],) = givers.values()
+    return offers
+
+
+class _Describer(reduction.ForkingPickler):
+    """Pickles by handle, but sets the segments aside."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.segments: list[Segment] = []
+
+    def persistent_id(self, obj: object) -> int | None:
+        if isinstance(obj, Segment):
+            self.segments.append(obj)
+            return len(self.segments) - 1
+        if isinstance(obj, Region) or hasattr(obj, "untyped_storage"):
+            raise TypeError("only a store and its views can be shared; use store[key] = x")
+        return None
+
+
+class _Assembler(pickle.Unpickler):
+    def __init__(self, description: bytes, segments: list[Segment]) -> None:
+        super().__init__(io.BytesIO(description))
+        self._segments = segments
+
+    def persistent_load(self, index: int) -> Segment:
+        return self._segments[index]
+
+
+def _is_same_user(link: socket.socket) -> bool:
+    credentials = link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, struct.calcsize("iII"))
+    return bool(struct.unpack("iII", credentials)[1] == os.geteuid())
+
+
+@contextlib.contextmanager
+def _offering(store: object) -> Iterator[_Offer]:
+    description = io.BytesIO()
+    describer = _Describer(description)
+    describer.dump(store)
+    address = f"\0featstore-{secrets.token_hex(16)}"
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
+        listener.settimeout(None)
+        listener.bind(address)
+        listener.listen(socket.SOMAXCONN)
+        server = threading.Thread(target=_serve, args=(listener, describer.segments), daemon=True)
+        server.start()
+        try:
+            yield _Offer(address, description.getvalue(), len(describer.segments))
+        finally:
+            listener.shutdown(socket.SHUT_RDWR)
+            server.join()
+
+
+def _serve(listener: socket.socket, segments: list[Segment]) -> None:
+    while True:
+        try:
+            link, _ = listener.accept()
+        except OSError:
+            return
+        with link, contextlib.suppress(OSError):
+            link.settimeout(_TIMEOUT_SECONDS)
+            if _is_same_user(link):
+                for segment in segments:
+                    socket.send_fds(link, [b"."], [segment.fd])
+
+
+def _accept(offer: _Offer) -> Any:
+    segments = []
+    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
+        link.settimeout(_TIMEOUT_SECONDS)
+        link.connect(offer.address)
+        if not _is_same_user(link):
+            raise PermissionError("the store belongs to another user")
+        for _ in range(offer.segments):
+            fds = socket.recv_fds(link, 1, 1)[1]
+            if not fds:
+                raise OSError("a descriptor did not arrive; `ulimit -n` may be too low")
+            segments.append(Segment.attach(fds[0]))
+    return _Assembler(offer.description, segments).load()

@@ -1,0 +1,130 @@
+"""What happens inside a process that `launch` has spawned."""
+
+import ctypes
+import faulthandler
+import os
+import pickle
+import signal
+import sys
+import time
+import traceback
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from featstore.distributed import parcel
+from featstore.runtime import devices, placement
+
+_PR_SET_PDEATHSIG = 1
+
+
+@dataclass(frozen=True)
+class Worker:
+    """The first argument of a launched function."""
+
+    rank: int
+    world_size: int
+    device: torch.device
+
+
+class Files(NamedTuple):
+    """Descriptors of memory files. Unlike pipes they never block, and outlast a crash."""
+
+    call: int
+    outcome: int
+    crash: int
+    rendezvous: int
+
+
+class Failure(NamedTuple):
+    moment: float
+    summary: str
+    traceback: str
+    exception: bytes | None
+
+
+def gpus_by_rank(world_size: int, gpus: int) -> list[int | None]:
+    return [rank % gpus if gpus else None for rank in range(world_size)]
+
+
+def backend_for(world_size: int, gpus: int) -> str:
+    # NCCL refuses two ranks on one GPU.
+    return "nccl" if world_size <= gpus and dist.is_nccl_available() else "gloo"
+
+
+def read_file(fd: int) -> bytes:
+    with open(f"/proc/self/fd/{fd}", "rb") as file:
+        return file.read()
+
+
+def write_file(fd: int, data: bytes | memoryview) -> None:
+    with open(f"/proc/self/fd/{fd}", "wb") as file:
+        file.write(data)
+
+
+def main(rank: int, world_size: int, parent: int, files: Files) -> None:
+    _die_with(parent)
+    # Ctrl-C reaches the whole process group. The parent answers it, and stops the workers.
+    signal.signal(signal.SIGINT, lambda *_: None)
+    faulthandler.enable(files.crash)
+    try:
+        worker = _join(rank, world_size, files.rendezvous)
+        function, args = pickle.loads(read_file(files.call))
+        os.ftruncate(files.call, 0)
+        try:
+            result = function(worker, *args)
+        except SystemExit as request:
+            if request.code:
+                raise
+            result = None
+        if worker.device.type == "cuda":
+            torch.cuda.synchronize(worker.device)
+        write_file(files.outcome, parcel.dump_result((result,)))
+    except BaseException as error:
+        write_file(files.outcome, pickle.dumps(_describe(error)))
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+        os._exit(1)  # an orderly exit could wait for ever on the other ranks
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _die_with(parent: int) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _join(rank: int, world_size: int, rendezvous: int) -> Worker:
+    for name, value in (("RANK", rank), ("WORLD_SIZE", world_size)):
+        os.environ[name] = os.environ[f"LOCAL_{name}"] = str(value)
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    count = devices.gpu_count()
+    gpus = gpus_by_rank(world_size, count)
+    share = placement.bind(rank, gpus)
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(share)
+    device = devices.CPU if gpus[rank] is None else torch.device("cuda", gpus[rank])
+    options: dict[str, Any] = {}
+    backend = backend_for(world_size, count)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        if backend == "nccl":
+            options["device_id"] = device
+    # Meeting in a file needs no port, where torch's TCP store listens on every interface.
+    store = dist.FileStore(f"/proc/self/fd/{rendezvous}", world_size)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, **options)
+    dist.barrier()  # no rank may finish and hang up while another still connects
+    return Worker(rank, world_size, device)
+
+
+def _describe(error: BaseException) -> Failure:
+    moment = time.monotonic()
+    try:
+        exception = bytes(parcel.dump_result(error))
+    except Exception:
+        exception = None
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    return Failure(moment, summary, "".join(traceback.format_exception(error)), exception)

@@ -1,0 +1,1 @@
+"""Compiles, loads and launches what is in csrc/."""

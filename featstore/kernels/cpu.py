@@ -1,0 +1,74 @@
+"""The threaded CPU kernels of csrc/rows.cpp. They release the GIL, and work after a fork.
+
+Ids are contiguous int32 or int64 tensors on the CPU. A bad one raises `BadId` before any write.
+"""
+
+import ctypes
+import functools
+import struct
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from featstore.kernels.dtypes import CAST_TYPES
+from featstore.kernels.rows import BadId, Rows
+
+STREAM = 1  # a GPU will read the output, so keep it out of the CPU's caches
+FRESH = 2  # the output is newly allocated
+
+_CODES = {dtype: code for code, dtype in enumerate(CAST_TYPES)}
+_pack = struct.Struct("12q").pack
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    path = Path(__file__).with_name("libfeatstore.so")
+    if not path.exists():
+        raise ImportError(
+            f"featstore's CPU library is not built in {path.parent}. "
+            "Run `pip install .` in the checkout; it needs a C++17 compiler."
+        )
+    loaded = ctypes.CDLL(str(path))
+    for function in (loaded.fs_check_ids, loaded.fs_gather, loaded.fs_scatter):
+        function.argtypes, function.restype = [ctypes.c_char_p], ctypes.c_int64
+    loaded.fs_copy.argtypes, loaded.fs_copy.restype = [ctypes.c_int64] * 5, None
+    return loaded
+
+
+def _run(
+    function: Callable[[bytes], int],
+    rows: Rows,
+    ids: torch.Tensor,
+    batch: tuple[int, int, int, int],
+    threads: int,
+    flags: int = 0,
+) -> None:
+    where = (ids.data_ptr(), ids.element_size(), ids.numel())
+    position = function(_pack(*rows[:3], *where, *batch, max(1, threads), flags))
+    if position >= 0:
+        raise BadId(int(ids.view(-1)[position]), position)
+
+
+def check_ids(rows: Rows, ids: torch.Tensor, threads: int) -> None:
+    _run(library().fs_check_ids, rows, ids, (0, 0, 0, 0), threads)
+
+
+def gather(
+    rows: Rows, ids: torch.Tensor, out: int, dtype: torch.dtype, threads: int, flags: int = 0
+) -> None:
+    """Copy the rows `ids` to the address `out`, cast to `dtype`."""
+    if dtype is rows.dtype:
+        batch = (out, rows.row_bytes, 0, 0)
+    else:
+        batch = (out, rows.bytes_as(dtype), _CODES[rows.dtype], _CODES[dtype])
+    _run(library().fs_gather, rows, ids, batch, threads, flags)
+
+
+def scatter(rows: Rows, ids: torch.Tensor, values: int, stride: int, threads: int) -> None:
+    """Write rows that lie `stride` bytes apart at `values`. Of repeated ids the last wins."""
+    _run(library().fs_scatter, rows, ids, (values, stride, 0, 0), threads)
+
+
+def copy(target: int, source: int, nbytes: int, threads: int, flags: int = 0) -> None:
+    library().fs_copy(target, source, nbytes, max(1, threads), flags)

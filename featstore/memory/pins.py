@@ -1,0 +1,171 @@
+"""The pin registry: the one owner of every range that featstore registers with the driver.
+
+The driver refuses a range that overlaps a registered one. So a request shares the pins that it
+overlaps and registers only the gaps; kernels read across adjacent registrations.
+"""
+
+import collections
+import contextlib
+import os
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from featstore.runtime import forks
+from featstore.runtime.driver import CudaError, get_driver
+
+
+class PinDriver(Protocol):
+    def register(self, device: int, address: int, nbytes: int, read_only: bool) -> None: ...
+    def unregister(self, device: int, address: int) -> None: ...
+    def mapped_address(self, device: int, address: int) -> int | None: ...
+    def pinned_end(self, device: int, address: int) -> int: ...
+    def synchronize(self, device: int) -> None: ...
+    def is_capturing(self) -> bool: ...
+
+
+@dataclass(eq=False)
+class _Pin:
+    start: int
+    end: int
+    device: int
+    read_only: bool
+    users: int = 0
+
+
+@dataclass(eq=False)
+class Lease:
+    """A claim on the pins under one range. It keeps `owner`, and so the memory, alive."""
+
+    start: int
+    end: int
+    owner: object
+    devices: set[int] = field(default_factory=set)
+    pins: list[_Pin] = field(default_factory=list)
+    pid: int = field(default_factory=os.getpid)
+
+
+class Registry:
+    def __init__(self, driver: Callable[[], PinDriver] = get_driver) -> None:
+        self._driver = driver
+        self._reset()
+
+    def _reset(self) -> None:
+        self._pins: list[_Pin] = []
+        self._released: collections.deque[Lease] = collections.deque()
+        self._lock = threading.Lock()
+
+    def acquire(
+        self, device: int, address: int, nbytes: int, owner: object, writable: bool = True
+    ) -> Lease:
+        """Pin a range, or raise `CudaError` and leave everything as it was."""
+        lease = Lease(address, address + nbytes, owner)
+        self._drain()
+        try:
+            with self._lock:
+                try:
+                    self._cover(lease, device, writable)
+                    self.extend(lease, device)
+                except BaseException:
+                    self._drop(lease)
+                    raise
+        finally:
+            self._drain()
+        return lease
+
+    def extend(self, lease: Lease, device: int) -> None:
+        """Let another GPU read through a lease."""
+        if self._driver().mapped_address(device, lease.start) != lease.start:
+            raise CudaError(f"GPU {device} does not see pinned memory at its host address")
+        lease.devices.add(device)
+
+    def release(self, lease: Lease) -> None:
+        """Give up a lease once the kernels that may read through it have run.
+
+        Finalisers call this at any moment, so it never blocks on the lock, and during a graph
+        capture it leaves the work to a later call.
+        """
+        if lease.pid != os.getpid():
+            forks.abandon(lease)
+            return
+        self._released.append(lease)
+        self._drain()
+
+    def flush(self) -> None:
+        """Finish the releases that were put off, waiting for the lock if need be."""
+        self._drain(wait=True)
+
+    def _drain(self, wait: bool = False) -> None:
+        while self._released and not self._driver().is_capturing():
+            if not self._lock.acquire(blocking=wait):
+                return  # the holder drains when it is done
+            try:
+                if self._released:
+                    self._drop(self._released.popleft())
+            finally:
+                self._lock.release()
+
+    def _cover(self, lease: Lease, device: int, writable: bool) -> None:
+        for pin in self._pins:
+            if pin.start < lease.end and lease.start < pin.end:
+                if writable and pin.read_only:
+                    raise CudaError("a part of it is already pinned read-only")
+                pin.users += 1
+                lease.pins.append(pin)
+        driver = self._driver()
+        for start, end in list(_gaps(lease)):
+            # What torch or the user has pinned is borrowed, and never unpinned by us.
+            while start < end and driver.mapped_address(device, start) is not None:
+                start = max(start + 1, driver.pinned_end(device, start))
+            if start < end:
+                pin = _Pin(start, end, device, self._register(device, start, end, writable), 1)
+                self._pins.append(pin)
+                lease.pins.append(pin)
+
+    def _register(self, device: int, start: int, end: int, writable: bool) -> bool:
+        """Return whether the pin is read-only: the last resort, as writers cannot share it."""
+        try:
+            self._driver().register(device, start, end - start, read_only=False)
+        except CudaError:
+            if writable:
+                raise
+            self._driver().register(device, start, end - start, read_only=True)
+            return True
+        return False
+
+    def _drop(self, lease: Lease) -> None:
+        # These calls fail only in a context that is already dead, which runs no kernels, and
+        # whose error reaches the user through torch.
+        for device in lease.devices:
+            with contextlib.suppress(CudaError):
+                self._driver().synchronize(device)
+        while lease.pins:
+            pin = lease.pins.pop()
+            pin.users -= 1
+            if pin.users == 0:
+                self._pins.remove(pin)
+                with contextlib.suppress(CudaError):
+                    self._driver().unregister(pin.device, pin.start)
+        lease.owner = None
+
+
+def _gaps(lease: Lease) -> Iterator[tuple[int, int]]:
+    reached = lease.start
+    for pin in sorted(lease.pins, key=lambda pin: pin.start):
+        if reached < pin.start:
+            yield reached, pin.start
+        reached = pin.end
+    if reached < lease.end:
+        yield reached, lease.end
+
+
+registry = Registry()
+
+
+def _forget_in_child() -> None:
+    forks.abandon(registry._released)
+    registry._reset()
+
+
+os.register_at_fork(after_in_child=_forget_in_child)

@@ -1,0 +1,151 @@
+"""Shared host memory. A memfd has no size limit under Docker, and a kill leaves nothing behind."""
+
+import ctypes
+import errno
+import fcntl
+import mmap
+import os
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import reduction
+from typing import Any
+
+from featstore.memory.region import Region
+from featstore.runtime import cgroups, placement
+from featstore.runtime.messages import format_size
+
+HUGE_PAGE = 2 << 20
+_TASK_BYTES = 32 * HUGE_PAGE
+_MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
+_UNCHECKED_BYTES = 1 << 20  # too little to be worth reading the limits for
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_size_t] * 2
+_libc.madvise.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int]
+
+
+class _Mapping:
+    """A file mapped at a multiple of the huge page size, which Python's mmap cannot ask for."""
+
+    def __init__(self, fd: int, nbytes: int) -> None:
+        span = nbytes + HUGE_PAGE
+        start = self._map(0, span, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+        weakref.finalize(self, _libc.munmap, start, span).atexit = False
+        self.address = self._map(
+            -(-start // HUGE_PAGE) * HUGE_PAGE,
+            nbytes,
+            mmap.PROT_READ | mmap.PROT_WRITE,
+            mmap.MAP_SHARED | _MAP_FIXED,
+            fd,
+        )
+
+    @staticmethod
+    def _map(address: int, nbytes: int, protection: int, flags: int, fd: int) -> int:
+        mapped: int = _libc.mmap(address, nbytes, protection, flags, fd, 0)
+        if mapped == -1:
+            cause = os.strerror(ctypes.get_errno())
+            raise MemoryError(f"cannot map {format_size(nbytes)}: {cause}; see `ulimit -v`")
+        return mapped
+
+
+class Segment(Region):
+    """A region that other processes can attach. Through multiprocessing it goes as a descriptor."""
+
+    shared = True
+
+    def __init__(self, fd: int) -> None:
+        """Take ownership of `fd`. Use `create` or `attach`."""
+        self.fd = fd
+        weakref.finalize(self, os.close, fd).atexit = False
+        status = os.fstat(fd)
+        mapping = _Mapping(fd, status.st_size)
+        super().__init__(mapping.address, status.st_size, mapping)
+        _attached[status.st_dev, status.st_ino] = self
+
+    @classmethod
+    def create(cls, nbytes: int, purpose: str) -> "Segment":
+        """Allocate zeroed memory. Every page exists on return, so no later access can fail."""
+        if nbytes > _UNCHECKED_BYTES:
+            available, bound = cgroups.memory_available()
+            if nbytes > available:
+                raise MemoryError(
+                    f"{purpose} needs {format_size(nbytes)} of memory, "
+                    f"but {bound} has only {format_size(available)} left"
+                )
+        fd = os.memfd_create("featstore", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.fchmod(fd, 0o600)
+            os.ftruncate(fd, max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE)
+            # No process can cut the file short under another's mapping.
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        except BaseException:
+            os.close(fd)
+            raise
+        segment = cls(fd)
+        try:
+            segment._populate()
+        except OSError as error:
+            del segment
+            raise MemoryError(
+                f"{purpose} needs {format_size(nbytes)} of memory, "
+                f"but the kernel refused it: {error.strerror}"
+            ) from None
+        return segment
+
+    @classmethod
+    def attach(cls, fd: int) -> "Segment":
+        """Take ownership of a received descriptor. A process maps and pins a segment once."""
+        status = os.fstat(fd)
+        known = _attached.get((status.st_dev, status.st_ino))
+        if known is None:
+            os.set_inheritable(fd, False)
+            return cls(fd)
+        if fd != known.fd:
+            os.close(fd)
+        return known
+
+    def _populate(self) -> None:
+        offsets = range(0, self.nbytes, _TASK_BYTES)
+        if len(offsets) == 1:
+            return self._populate_from(0)
+        pool = ThreadPoolExecutor(placement.core_share())
+        try:
+            list(pool.map(self._populate_from, offsets))
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _populate_from(self, offset: int) -> None:
+        address, nbytes = self.address + offset, min(_TASK_BYTES, self.nbytes - offset)
+        # Huge pages make allocating and pinning several times faster. Collapsing works even where
+        # the host has them off for shared memory, but only on ranges that already hold a page.
+        if whole := nbytes // HUGE_PAGE * HUGE_PAGE:
+            for page in range(offset, offset + whole, HUGE_PAGE):
+                os.pwrite(self.fd, b"\0", page)
+            _libc.madvise(address, whole, _MADV_COLLAPSE)
+        if _libc.madvise(address, nbytes, _MADV_POPULATE_WRITE) != 0:
+            code = ctypes.get_errno()
+            if code != errno.EINVAL:
+                raise OSError(code, os.strerror(code))
+            os.posix_fallocate(self.fd, offset, nbytes)  # Linux before 5.14
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a segment travels only by handle")
+
+
+_attached: weakref.WeakValueDictionary[tuple[int, int], Segment] = weakref.WeakValueDictionary()
+
+
+def _receive(handle: Any) -> Segment:
+    try:
+        fd = handle.detach()
+    except (OSError, EOFError) as error:
+        raise RuntimeError(
+            "cannot attach shared memory: its sender has exited, or this handle was read before. "
+            "A handle sent through a queue or pipe must be read once, while its sender lives."
+        ) from error
+    return Segment.attach(fd)
+
+
+reduction.register(Segment, lambda segment: (_receive, (reduction.DupFd(segment.fd),)))

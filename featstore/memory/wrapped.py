@@ -1,0 +1,129 @@
+"""Regions over memory that the user allocated: a torch storage or a NumPy array.
+
+The whole allocation is the region, even for a slice of it. CUDA refuses to copy across the edge
+of a pin, so pinning only the slice would break the user's own ``tensor.cuda()``.
+"""
+
+import os
+import threading
+import weakref
+from multiprocessing import reduction
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from featstore.memory.region import Region
+
+# `share_memory_()` and multiprocessing queues call these, which copy a storage and free its bytes.
+_MOVERS = ("_share_fd_cpu_", "_share_filename_cpu_")
+
+
+class StorageRegion(Region):
+    """A torch storage, followed when torch moves it.
+
+    A pin left on freed memory would give stale bytes to whatever is allocated there next, and a
+    queue moves a storage from a thread of its own. So the move itself is intercepted: it waits for
+    the call in progress, and unpins first.
+    """
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        super().__init__(storage.data_ptr(), storage.nbytes(), storage)
+        self.storage = storage
+        self.guard = threading.RLock()
+        # Showing a storage to NumPy makes `resize_` raise instead of moving it.
+        self.tensor(0, 0).numpy()
+        for name in _MOVERS:
+            setattr(storage, name, _Mover(self, name))
+        weakref.finalize(self, _remove_movers, storage).atexit = False
+
+    @property
+    def shared(self) -> bool:  # type: ignore[override]
+        return self.storage.is_shared()
+
+    def refresh(self) -> None:
+        if self.storage.data_ptr() != self.address:
+            self.unpin()
+            if self.storage.nbytes() < self.nbytes:
+                raise RuntimeError("the wrapped tensor's storage has shrunk; wrap it again")
+            self.address = self.storage.data_ptr()
+
+    def tensor(self, offset: int, nbytes: int) -> torch.Tensor:
+        empty = torch.empty(0, dtype=torch.uint8, device="cpu")
+        return empty.set_(self.storage, offset, (nbytes,))
+
+    def before_move(self) -> None:
+        if any(work.writers or work.readers for work in self._work.values()):
+            raise RuntimeError(
+                "this tensor cannot move to shared memory while an as_cuda() tensor or a CUDA "
+                "graph points into it. Call share_memory_() before wrapping it."
+            )
+        self.unpin()
+
+
+class _Mover:
+    def __init__(self, region: StorageRegion, name: str) -> None:
+        self._region = weakref.ref(region)
+        self._storage = weakref.ref(region.storage)
+        self._method = getattr(torch.UntypedStorage, name)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        region = self._region()
+        if region is None:
+            return self._method(self._storage(), *args, **kwargs)
+        with region.guard:
+            if not region.shared:
+                region.before_move()
+            return self._method(region.storage, *args, **kwargs)
+
+
+def _remove_movers(storage: torch.UntypedStorage) -> None:
+    for name in _MOVERS:
+        mover = vars(storage).get(name)
+        if isinstance(mover, _Mover) and mover._region() is None:
+            delattr(storage, name)
+
+
+_regions: weakref.WeakValueDictionary[int, StorageRegion] = weakref.WeakValueDictionary()
+
+
+def _new_guards_in_child() -> None:
+    for region in _regions.values():
+        region.guard = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_new_guards_in_child)
+
+
+def wrap_storage(storage: torch.UntypedStorage) -> StorageRegion:
+    region = _regions.get(storage._cdata)
+    if region is None:
+        region = _regions[storage._cdata] = StorageRegion(storage)
+    return region
+
+
+def wrap_tensor(tensor: torch.Tensor) -> tuple[Region, int]:
+    """The region under a contiguous CPU tensor, and the tensor's offset in it."""
+    offset = int(tensor.storage_offset()) * tensor.element_size()
+    return wrap_storage(tensor.untyped_storage()), offset if tensor.numel() else 0
+
+
+def wrap_array(array: npt.NDArray[Any]) -> tuple[Region, int]:
+    """The region under a contiguous array, and the array's offset in it."""
+    root = array
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    start = array.ctypes.data
+    if isinstance(root.base, torch.Tensor) and array.flags.writeable:
+        storage = root.base.untyped_storage()
+        if 0 <= start - storage.data_ptr() <= storage.nbytes() - array.nbytes:
+            return wrap_storage(storage), start - storage.data_ptr()
+    # The rest of a mapped file may be far larger than memory.
+    if isinstance(root, np.memmap) or not root.flags.forc or not array.size:
+        root = array
+    region = Region(root.ctypes.data, root.nbytes, root, array.flags.writeable)
+    return region, start - region.address
+
+
+reduction.register(StorageRegion, lambda region: (wrap_storage, (region.storage,)))

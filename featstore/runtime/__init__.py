@@ -1,0 +1,1 @@
+"""The CUDA driver, and this process's place on the host."""

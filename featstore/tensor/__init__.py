@@ -1,0 +1,1 @@
+"""UnifiedTensor, and the paths that serve its rows."""
