@@ -1,0 +1,74 @@
+"""What the benchmarks share: tables, ids, timing, and a record of the machine."""
+
+import datetime
+import os
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+
+GIB = 1 << 30
+WARM_UPS = 2
+
+
+def fill(table: torch.Tensor) -> None:
+    """Fill a CPU table with seeded random floats, drawn on the GPU where there is one."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    generator = torch.Generator(device).manual_seed(0)
+    for part in table.view(-1).split(1 << 26):
+        part.copy_(torch.rand(len(part), generator=generator, device=device))
+
+
+def draw_ids(rows: int, count: int, repeat: int) -> torch.Tensor:
+    """Fresh ids for each repeat, and the same ones for every library."""
+    return torch.randint(rows, (count,), generator=torch.Generator().manual_seed(count + repeat))
+
+
+def summarise(seconds: list[float], nbytes: int) -> dict[str, float]:
+    low, median, high = statistics.quantiles(seconds, n=4)
+    return {
+        "ms": median * 1e3,
+        "gb_s": nbytes / median / 1e9,
+        "gb_s_low": nbytes / high / 1e9,
+        "gb_s_high": nbytes / low / 1e9,
+    }
+
+
+def time_gather(
+    gather: Callable[[torch.Tensor], torch.Tensor],
+    table: torch.Tensor,
+    count: int,
+    repeats: int,
+    ids_on: str = "cuda",
+) -> dict[str, float]:
+    """Wall time from the call until its rows have arrived, and the cores that it kept busy."""
+    batches = [draw_ids(len(table), count, i).to(ids_on) for i in range(WARM_UPS + repeats)]
+    seconds, cpu_seconds = [], 0.0
+    for repeat, ids in enumerate(batches):
+        rows = None  # freed outside the timed part
+        if repeat == WARM_UPS:
+            cpu_seconds, loop_start = -time.process_time(), time.perf_counter()
+        start = time.perf_counter()
+        rows = gather(ids)
+        if rows.is_cuda:
+            torch.cuda.synchronize()
+        seconds.append(time.perf_counter() - start)
+    cores = (cpu_seconds + time.process_time()) / (time.perf_counter() - loop_start)
+    if not torch.equal(rows.cpu(), table.index_select(0, ids.cpu())):
+        raise AssertionError("a gather returned wrong rows")
+    return summarise(seconds[WARM_UPS:], rows.nbytes) | {"cores": cores}
+
+
+def machine() -> dict[str, Any]:
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    models = [line.partition(": ")[2] for line in lines if line.startswith("model name")]
+    return {
+        "date": datetime.date.today().isoformat(),
+        "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else None,
+        "cpu": models[0] if models else None,
+        "cores": len(os.sched_getaffinity(0)),
+        "torch": torch.__version__,
+    }

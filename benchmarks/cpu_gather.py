@@ -1,0 +1,46 @@
+"""Times the CPU gather beside torch.index_select, on the same table and cores."""
+
+import argparse
+import functools
+import json
+from pathlib import Path
+
+import common
+import torch
+
+import featstore as fs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    parser.add_argument("--gib", type=float, default=16)
+    parser.add_argument("--repeats", type=int, default=15)
+    args = parser.parse_args()
+    flat = fs.FeatureStore().empty("feat", int(args.gib * common.GIB) // 4).host
+    common.fill(flat)
+    results = []
+    print("row bytes       ids  featstore ms  index_select ms  ratio")
+    for row_bytes in (64, 256, 400, 512, 4096):
+        width = row_bytes // 4
+        table = flat[: len(flat) // width * width].view(-1, width)
+        methods = {
+            "featstore": fs.UnifiedTensor(table).__getitem__,
+            "index_select": functools.partial(torch.index_select, table, 0),
+        }
+        for count in (1000, 30_000, min(len(table), 10**6, 2**28 // row_bytes)):
+            record = {"row_bytes": row_bytes, "ids": count}
+            for name, gather in methods.items():
+                flat[: 1 << 27].sum()  # so that neither finds the other's rows in a cache
+                repeats = args.repeats * (10 if count == 1000 else 1)
+                record[name] = common.time_gather(gather, table, count, repeats, "cpu")
+            ours, theirs = (record[name]["ms"] for name in methods)
+            print(f"{row_bytes:9} {count:9,} {ours:13.3f} {theirs:16.3f} {theirs / ours:6.2f}")
+            results.append(record)
+    args.out.mkdir(parents=True, exist_ok=True)
+    report = {"machine": common.machine(), "gib": args.gib, "results": results}
+    (args.out / "cpu_gather.json").write_text(json.dumps(report, indent=1))
+
+
+if __name__ == "__main__":
+    main()

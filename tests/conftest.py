@@ -1,0 +1,31 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+
+
+def pytest_collection_modifyitems(items):
+    count = torch.cuda.device_count()
+    for item in items:
+        for marker, needed in (("gpu", 1), ("multi_gpu", 2)):
+            if item.get_closest_marker(marker) and count < needed:
+                item.add_marker(pytest.mark.skip(f"needs {needed} CUDA GPU(s), found {count}"))
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device("cuda", 0) if request.param == "cuda" else torch.device("cpu")
+
+
+@pytest.fixture
+def dataset():
+    """Finds a file under FEATSTORE_TEST_DATA, or skips the test."""
+
+    def find(name):
+        path = Path(os.environ.get("FEATSTORE_TEST_DATA", "/nonexistent"), name)
+        if not path.exists():
+            pytest.skip(f"needs {name} in the folder FEATSTORE_TEST_DATA")
+        return path.resolve()
+
+    return find

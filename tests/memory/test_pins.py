@@ -1,0 +1,183 @@
+"""The pin registry against a stand-in that refuses what the real driver does."""
+
+import os
+import random
+import weakref
+
+import pytest
+import torch
+
+import featstore as fs
+from featstore.kernels.rows import Rows
+from featstore.memory import pins
+from featstore.memory.region import Region
+from featstore.runtime.driver import CudaError
+from featstore.tensor.gather import route_of
+
+
+class StandIn:
+    def __init__(self):
+        self.ranges, self.calls = {}, []
+        self.refuses = lambda address, read_only: False
+        self.capturing, self.shift = False, 0
+
+    def register(self, device, address, nbytes, read_only):
+        self.calls.append("register")
+        if any(start < address + nbytes and address < end for start, end in self.ranges.items()):
+            raise CudaError("already registered")
+        if self.refuses(address, read_only):
+            raise CudaError("out of memory")
+        self.ranges[address] = address + nbytes
+
+    def unregister(self, device, address):
+        self.calls.append("unregister")
+        del self.ranges[address]
+
+    def pinned_end(self, device, address):
+        return next((end for start, end in self.ranges.items() if start <= address < end), None)
+
+    def mapped_address(self, device, address):
+        return None if self.pinned_end(device, address) is None else address + self.shift
+
+    def synchronize(self, device):
+        self.calls.append(f"synchronize {device}")
+
+    def is_capturing(self):
+        return self.capturing
+
+
+class Owner:
+    pass
+
+
+@pytest.fixture
+def driver():
+    return StandIn()
+
+
+@pytest.fixture
+def registry(driver, monkeypatch):
+    monkeypatch.setattr(pins, "registry", pins.Registry(lambda: driver))
+    return pins.registry
+
+
+def test_random_overlaps_stay_covered_and_end_unpinned(driver, registry):
+    rng, leases = random.Random(0), []
+    for _ in range(500):
+        if leases and rng.random() < 0.5:
+            registry.release(leases.pop(rng.randrange(len(leases))))
+        else:
+            leases.append(registry.acquire(0, rng.randrange(1, 100), rng.randrange(1, 30), None))
+        for lease in leases:
+            assert all(driver.mapped_address(0, a) for a in range(lease.start, lease.end))
+    for lease in leases:
+        registry.release(lease)
+    assert not driver.ranges
+
+
+def test_release_waits_for_every_gpu_and_keeps_the_memory_until_then(driver, registry):
+    owner = Owner()
+    weakref.finalize(owner, driver.calls.append, "freed")
+    lease = registry.acquire(0, 100, 10, owner)
+    del owner
+    registry.extend(lease, 1)
+    registry.release(lease)
+    assert driver.calls == ["register", "synchronize 0", "synchronize 1", "unregister", "freed"]
+
+
+def test_a_failure_half_way_is_rolled_back(driver, registry):
+    middle = registry.acquire(0, 200, 100, None)
+    driver.refuses = lambda address, _: address == 300
+    with pytest.raises(CudaError, match="out of memory"):
+        registry.acquire(0, 100, 300, None)
+    assert driver.ranges == {200: 300}
+    registry.release(middle)
+    assert not driver.ranges
+
+
+def test_foreign_pins_are_borrowed(driver, registry):
+    driver.ranges[100] = 200
+    inside, beyond = registry.acquire(0, 120, 50, None), registry.acquire(0, 150, 100, None)
+    assert driver.ranges == {100: 200, 200: 250}
+    with pytest.raises(CudaError, match="already registered"):
+        registry.acquire(0, 50, 100, None)
+    registry.release(inside)
+    registry.release(beyond)
+    assert driver.ranges == {100: 200}
+
+
+def test_read_only_memory(driver, registry):
+    driver.refuses = lambda _, read_only: not read_only
+    with pytest.raises(CudaError, match="out of memory"):
+        registry.acquire(0, 100, 10, None)
+    registry.acquire(0, 100, 10, None, writable=False)
+    with pytest.raises(CudaError, match="pinned read-only"):
+        registry.acquire(0, 105, 10, None)
+
+
+def test_a_gpu_with_addresses_of_its_own_is_refused(driver, registry):
+    driver.shift = 4096
+    with pytest.raises(CudaError, match="host address"):
+        registry.acquire(0, 100, 10, None)
+    assert not driver.ranges
+
+
+def test_release_during_a_capture_is_put_off(driver, registry):
+    lease = registry.acquire(0, 100, 10, None)
+    driver.capturing = True
+    registry.release(lease)
+    assert driver.calls == ["register"]
+    driver.capturing = False
+    registry.acquire(0, 500, 10, None)
+    assert driver.ranges == {500: 510}
+
+
+def test_a_finaliser_may_release_inside_an_acquire(driver, registry):
+    lease = registry.acquire(0, 100, 10, None)
+    driver.refuses = lambda *_: registry.release(lease)
+    registry.acquire(0, 500, 10, None)
+    assert driver.ranges == {500: 510}
+
+
+def test_a_dead_context_does_not_stop_a_release(driver, registry):
+    def dead(*_):
+        raise CudaError("illegal address")
+
+    lease = registry.acquire(0, 100, 10, Owner())
+    driver.synchronize = driver.unregister = dead
+    registry.release(lease)
+    assert lease.owner is None
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_forked_child_makes_no_driver_call(driver, registry):
+    region = Region(100, 10, None)
+    region.pin(0)
+    if (child := os.fork()) == 0:
+        del region
+        os._exit(driver.calls != ["register"])
+    assert os.waitpid(child, 0)[1] == 0
+    del region
+    assert not driver.ranges
+
+
+def test_a_moved_storage_is_unpinned_before_it_is_freed(driver, registry):
+    x = torch.ones(1000)
+    region = fs.UnifiedTensor(x)._table.open()
+    region.pin(0)
+    assert driver.ranges == {x.data_ptr(): x.data_ptr() + 4000}
+    x.share_memory_()
+    assert not driver.ranges
+    region.refresh()
+    region.pin(0)
+    assert list(driver.ranges) == [x.data_ptr()]
+
+
+def test_a_refusal_is_said_once_and_not_retried(driver, registry):
+    driver.refuses = lambda *_: True
+    table = fs.FeatureStore().empty("feat", (1024, 512))._table
+    with pytest.warns(fs.FeatstoreWarning, match="'feat' .2.0 MiB.*out of memory.*ulimit") as caught:
+        for _ in range(3):
+            rows = Rows(0, 1024, 2048, torch.float32)
+            assert route_of(table, 0).kernel(table.open(), rows, torch.float32, 0) is None
+    assert len(caught) == 1 and driver.calls == ["register"]

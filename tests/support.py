@@ -1,0 +1,80 @@
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import torch
+
+ROOT = Path(__file__).parents[1]
+DTYPES = [
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+]
+PRELUDE = "import os, sys, pickle, signal, time, torch, featstore as fs\n"
+
+
+def random_bits(shape, dtype, seed=0):
+    """Any bit pattern, so that floats include NaNs with payloads, infinities and subnormals."""
+    generator = torch.Generator().manual_seed(seed)
+    count = torch.Size(shape).numel() * dtype.itemsize
+    if not count:
+        return torch.empty(shape, dtype=dtype)
+    top = 2 if dtype == torch.bool else 256
+    return torch.randint(top, (count,), generator=generator, dtype=torch.uint8).view(dtype).view(shape)
+
+
+def assert_same(actual, expected):
+    """Equal in shape, dtype and every bit."""
+    assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
+    if actual.numel():
+        assert torch.equal(_bytes(actual), _bytes(expected))
+
+
+def _bytes(tensor):
+    flat = tensor.cpu().reshape(-1)
+    return torch.empty_like(flat, memory_format=torch.contiguous_format).copy_(flat).view(torch.uint8)
+
+
+def write_script(folder, code):
+    path = Path(folder, "script.py")
+    path.write_text(PRELUDE + textwrap.dedent(code))
+    return path
+
+
+def run_python(*args, check=True, env=None, **options):
+    done = subprocess.run(
+        [sys.executable, *map(str, args)],
+        capture_output=True,
+        text=True,
+        timeout=200,
+        env=os.environ | (env or {}),
+        **options,
+    )
+    if check:
+        assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def run_script(folder, code, *args, **options):
+    return run_python(write_script(folder, code), *args, **options)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+
+
+def keep_gpu_busy():
+    """Queue about a tenth of a second of work on the current stream."""
+    torch.cuda._sleep(200_000_000)
