@@ -53,6 +53,7 @@ setup(
                 "-ffp-contract=off",
             ],
             extra_link_args=["-pthread"],
+            libraries=["dl"],
         )
     ],
     cmdclass={"build_ext": BuildLibrary, "bdist_wheel": AnyPythonWheel},

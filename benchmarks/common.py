@@ -43,9 +43,10 @@ def time_gather(
     count: int,
     repeats: int,
     ids_on: str = "cuda",
+    seed: int = 0,
 ) -> dict[str, float]:
     """Wall time from the call until its rows have arrived, and the cores that it kept busy."""
-    batches = [draw_ids(len(table), count, i).to(ids_on) for i in range(WARM_UPS + repeats)]
+    batches = [draw_ids(len(table), count, seed + i).to(ids_on) for i in range(WARM_UPS + repeats)]
     seconds, cpu_seconds = [], 0.0
     for repeat, ids in enumerate(batches):
         rows = None  # freed outside the timed part

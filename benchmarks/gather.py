@@ -100,6 +100,7 @@ def run_wholegraph(cases: list[Case], repeats: int) -> list[Record]:
             records.append(case.record("WholeGraph", count, **figures))
         del table
         wholegraph.destroy_wholememory_tensor(tensor)
+    torch.distributed.destroy_process_group()
     return records
 
 

@@ -14,7 +14,9 @@ import torch
 def version() -> str | None:
     if importlib.util.find_spec("pylibwholegraph") is None:
         return None
-    return importlib.metadata.version(importlib.metadata.packages_distributions()["pylibwholegraph"][0])
+    return importlib.metadata.version(
+        importlib.metadata.packages_distributions()["pylibwholegraph"][0]
+    )
 
 
 def start() -> tuple[Any, Any]:

@@ -9,6 +9,7 @@
 #include <string.h>
 #define FS_INLINE inline __attribute__((always_inline))
 #define FS_UNROLL
+#define FS_EXPORT extern "C" __attribute__((visibility("default")))
 #endif
 
 namespace featstore {

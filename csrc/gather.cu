@@ -4,11 +4,7 @@
 using namespace featstore;
 using Rows = Gather<FS_FROM, FS_TO, FS_ROW_BYTES, FS_ALIGN, FS_PIECE>;
 
-#ifndef FS_LOADS
-#define FS_LOADS 2
-#endif
-constexpr int kLoads = FS_LOADS;  // in flight for each thread
-constexpr u64 kTile = 32 * kLoads;
+constexpr u64 kTile = 32 * kLoads;  // slots that a warp takes at a time
 
 // Warps that draw tiles from a counter stay close together in the list. Over ordered ids that
 // keeps the addresses in flight within reach of the translation cache.
@@ -18,20 +14,23 @@ __device__ __forceinline__ u64 draw_tile(Control* control) {
   return __shfl_sync(~0u, tile, 0);
 }
 
-extern "C" __global__ void __launch_bounds__(1024) gather(const GatherArgs args) {
-  const u64 warp = (static_cast<u64>(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
-  const u64 warps = static_cast<u64>(gridDim.x) * blockDim.x / 32;
-  const bool first = blockIdx.x == 0 && threadIdx.x == 0;
-  const bool draws = args.control && !args.yield;
-  if (args.yield && first) atomicMax(&args.control->yielded, args.yield);
+// How many entries at the end are left to CPU threads. One thread talks to the host for all.
+// A stale answer is harmless: both sides then write the same row.
+__device__ __forceinline__ i64 yielded(const GatherArgs& args, u64 tile) {
+  volatile i64* copy = &args.control->yielded;
+  if (blockIdx.x == 0 && threadIdx.x == 0) {
+    args.mailbox->reached = tile * kTile / Rows::kSlots;
+    *copy = args.mailbox->claimed;
+  }
+  return __shfl_sync(~0u, *copy, 0);
+}
 
+extern "C" __global__ void __launch_bounds__(kBlock) gather(const GatherArgs args) {
+  const u64 warp = (static_cast<u64>(blockIdx.x) * kBlock + threadIdx.x) / 32;
+  const u64 warps = static_cast<u64>(gridDim.x) * kBlock / 32;
   for (u64 tile = warp;; tile += warps) {
-    i64 count = args.count;
-    if (draws) tile = draw_tile(args.control);
-    if (args.progress) {
-      count -= __shfl_sync(~0u, *static_cast<volatile u64*>(&args.control->yielded), 0);
-      if (first) *static_cast<volatile i64*>(args.progress) = tile * kTile / Rows::kSlots;
-    }
+    if (args.control) tile = draw_tile(args.control);
+    const i64 count = args.mailbox ? args.count - yielded(args, tile) : args.count;
     if (tile * kTile >= count * Rows::kSlots) return;
 
     Rows::Item items[kLoads];

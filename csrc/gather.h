@@ -5,37 +5,10 @@
 // two load instructions and asked for twice over the link.
 #pragma once
 
+#include "arguments.h"
 #include "convert.h"
 
 namespace featstore {
-
-// Where a kernel reports a bad id, in pinned host memory. One 16-byte store keeps the pair together.
-struct alignas(16) Fault {
-  i64 id;
-  u64 mark;  // the caller's mark plus the id's position
-};
-
-// Counters in GPU memory, zero when a gather starts.
-struct Control {
-  u64 next_tile;
-  u64 yielded;  // so many entries at the end of the list are delivered by CPU threads
-};
-
-// Every field has 8 bytes: featstore/kernels/cuda.py packs them in this order.
-struct GatherArgs {
-  u64 table;
-  i64 rows;
-  const void* ids;  // null: entry i reads row i
-  i64 id_bytes;
-  const u32* positions;  // null: entry i fills row i of `out`
-  i64 count;
-  char* out;
-  Fault* fault;
-  u64 mark;
-  Control* control;  // null: tiles are dealt by a fixed stride
-  i64* progress;     // if set, host memory that learns how far the kernel has come
-  u64 yield;         // if set, this launch delivers staged rows, and raises `yielded` to this
-};
 
 struct alignas(16) Chunk { u32 words[4]; };
 
@@ -48,6 +21,7 @@ struct Gather {
                                 : kSpan <= 32 ? 2
                                 : kSpan <= 64 ? 4
                                               : (kSpan + 127) / 128 * 8;
+  static constexpr i64 kChunks = (kRowBytes + 15) / 16;
   static constexpr int kElements = kPiece / sizeof(From);
   static constexpr i64 kOutBytes = kRowBytes / sizeof(From) * sizeof(To);
   static constexpr int kPackBytes = kElements * sizeof(To);
@@ -60,8 +34,10 @@ struct Gather {
   };
 
   static FS_INLINE Item locate(const GatherArgs& args, u64 slot) {
-    const i64 entry = slot / kSlots;
-    const i64 within = slot % kSlots * 16;
+    // Staged rows lie one after another, so their slots need no padding to fill whole lines.
+    const bool packed = kAlign >= 16 && !args.ids;
+    const i64 entry = packed ? slot / kChunks : slot / kSlots;
+    const i64 within = (slot - entry * (packed ? kChunks : kSlots)) * 16;
     if (entry >= args.count) return {0, 0, nullptr};
     const i64 id = args.ids ? id_at(args.ids, args.id_bytes, entry) : entry;
     const i64 position = args.positions ? args.positions[entry] : entry;
@@ -69,14 +45,12 @@ struct Gather {
     Item item = {0, within, args.out + position * kOutBytes};
     if (row >= 0) {
       const u64 start = args.table + row * kRowBytes;
-      if (kAlign < kUnit) item.offset -= start % kUnit;
+      if (kAlign < kUnit && !packed) item.offset -= start % kUnit;
       item.source = start + item.offset;
     } else if (within == 0) {
       report(args.fault, id, args.mark + position);
     }
-#ifndef FS_OVERFETCH
     if (item.offset <= -16 || item.offset >= kRowBytes) return {0, 0, nullptr};
-#endif
     return item;
   }
 

@@ -1,20 +1,8 @@
 // A counting sort of ids by their row's high bits, in three launches.
 // The order inside a bucket depends on atomics; no result does, as each id carries its position.
-#include "common.h"
+#include "arguments.h"
 
 using namespace featstore;
-
-struct OrderArgs {
-  const void* ids;
-  i64 id_bytes;
-  i64 count;
-  i64 rows;
-  i64 shift;
-  i64 buckets;    // a multiple of 4,096
-  u32* counters;  // one for each bucket, zero at the start
-  i64* ordered;
-  u32* positions;
-};
 
 // Bad ids go to the first bucket, where the gather kernel meets and reports them.
 __device__ __forceinline__ u32* counter_of(const OrderArgs& args, i64 id) {

@@ -1,41 +1,21 @@
 // The CPU twins of the gather and scatter kernels, as a C interface for ctypes.
+#include "rows.h"
+
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <atomic>
 
-#ifdef __SSE2__
-#include <emmintrin.h>
-#endif
-
 #include "convert.h"
 #include "pool.h"
 
-#define FS_EXPORT extern "C" __attribute__((visibility("default")))
-
 namespace featstore {
-
-// Every field has 8 bytes: featstore/kernels/cpu.py packs them in this order.
-struct RowArgs {
-  char* table;
-  i64 rows;
-  i64 row_bytes;
-  const void* ids;
-  i64 id_bytes;
-  i64 count;
-  char* batch;  // the output of a gather, or the values of a scatter
-  i64 batch_row_bytes;
-  i64 from, to;  // places in FS_CAST_TYPES; equal for a plain copy
-  i64 threads;
-  i64 flags;
-};
-
 namespace {
 
-constexpr i64 kStream = 1;  // the batch will be read by a GPU, so keep it out of the CPU's caches
-constexpr i64 kFresh = 2;   // the batch is newly allocated
 constexpr i64 kTaskBytes = 64 << 10;
+constexpr i64 kCacheLine = 64;
 constexpr i64 kHugePage = 2 << 20;
+constexpr i64 kMappedBytes = 32 << 20;  // malloc reuses no block of this size
 
 using Move = void (*)(char* to, const char* from, i64 bytes);
 
@@ -69,14 +49,13 @@ void gather_range(const RowArgs& args, i64 begin, i64 end, Mover move) {
   const char* table = args.table;
   char* out = args.batch;
   const i64 rows = args.rows, row_bytes = args.row_bytes, out_bytes = args.batch_row_bytes;
-  const i64 tune = args.flags >> 8;
-  const i64 hinted = std::min<i64>(row_bytes, tune & 0xffff ? tune & 0xffff : 512);
-  const i64 ahead = std::clamp<i64>((tune >> 16 ? tune >> 16 : 4096) / hinted, 2, 32);
+  const i64 hinted = std::min<i64>(row_bytes, 2048);
+  const i64 ahead = std::min<i64>(4096 / hinted, 32);
   const auto source = [=](i64 i) { return table + (ids[i] < 0 ? ids[i] + rows : ids[i]) * row_bytes; };
   for (i64 i = begin - ahead; i < end; ++i) {
     if (i + ahead < end) {
       const u64 next = reinterpret_cast<u64>(source(i + ahead));
-      for (u64 line = next & ~63ull; line < next + hinted; line += 64) {
+      for (u64 line = next & -kCacheLine; line < next + hinted; line += kCacheLine) {
         __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
       }
     }
@@ -92,17 +71,6 @@ struct CopyFixed {
 template <class Id>
 void gather_range(const RowArgs& args, i64 begin, i64 end) {
   if (args.from != args.to) return gather_range<Id>(args, begin, end, find_cast(args.from, args.to));
-#ifdef __SSE2__
-  if (args.flags & kStream && (args.row_bytes | reinterpret_cast<u64>(args.batch)) % 16 == 0) {
-    gather_range<Id>(args, begin, end, [](char* to, const char* from, i64 bytes) {
-      for (i64 i = 0; i < bytes; i += 16) {
-        _mm_stream_si128(reinterpret_cast<__m128i*>(to + i),
-                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + i)));
-      }
-    });
-    return _mm_sfence();
-  }
-#endif
   switch (args.row_bytes) {
     case 1: return gather_range<Id>(args, begin, end, CopyFixed<1>());
     case 2: return gather_range<Id>(args, begin, end, CopyFixed<2>());
@@ -128,28 +96,38 @@ i64 first_bad(const RowArgs& args, i64 begin, i64 end) {
                             : first_bad(static_cast<const i32*>(args.ids), begin, end, args.rows);
 }
 
-// Page faults cost a large new output more than its copying does.
-void ask_for_huge_pages(char* start, i64 bytes) {
-  const u64 begin = (reinterpret_cast<u64>(start) + kHugePage - 1) / kHugePage * kHugePage;
-  const u64 end = (reinterpret_cast<u64>(start) + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-}
-
-// Splits [0, count) into tasks. In a huge output each task has pages of its own to fault in.
+// Splits [0, count) into tasks.
 template <class Body>
-void for_ranges(i64 count, i64 item_bytes, i64 threads, bool fresh, const Body& body) {
-  const bool huge = fresh && count * item_bytes >= 4 * kHugePage * threads;
-  const i64 step = std::max<i64>(1, (huge ? 2 * kHugePage : kTaskBytes) / item_bytes);
+void for_ranges(i64 count, i64 item_bytes, i64 threads, const Body& body) {
+  const i64 fair = std::clamp(count * item_bytes / (4 * threads), kTaskBytes / 4, kTaskBytes);
+  const i64 step = std::max<i64>(1, fair / item_bytes);
   parallel_for((count + step - 1) / step, threads,
                [&](i64 task) { body(task * step, std::min(count, (task + 1) * step)); });
+}
+
+// As for_ranges, over the items of an output. A large new one comes straight from the kernel, and
+// its page faults cost more than the copying. So ask for huge pages, and give each to one task:
+// threads that fault on the same page would each clear one.
+template <class Body>
+void for_output(char* out, i64 count, i64 item_bytes, i64 threads, bool fresh, const Body& body) {
+  const i64 bytes = count * item_bytes;
+  if (!fresh || bytes < kMappedBytes) return for_ranges(count, item_bytes, threads, body);
+  const i64 lead = reinterpret_cast<u64>(out) % kHugePage;
+  madvise(out - lead + kHugePage, ((lead + bytes) / kHugePage - 1) * kHugePage, MADV_HUGEPAGE);
+  const auto first_on = [&](i64 page) {
+    return std::min(count, (std::max<i64>(0, page * kHugePage - lead) + item_bytes - 1) / item_bytes);
+  };
+  parallel_for((lead + bytes + kHugePage - 1) / kHugePage, threads,
+               [&](i64 page) { body(first_on(page), first_on(page + 1)); });
 }
 
 }  // namespace
 
 // The position of the first id out of range, or -1.
 FS_EXPORT i64 fs_check_ids(const RowArgs* args) {
+  if (args->count <= 4096) return first_bad(*args, 0, args->count);
   std::atomic<bool> found{false};
-  for_ranges(args->count, 2, args->threads, false, [&](i64 begin, i64 end) {
+  for_ranges(args->count, 4, args->threads, [&](i64 begin, i64 end) {
     if (first_bad(*args, begin, end) >= 0) found = true;
   });
   return found ? first_bad(*args, 0, args->count) : -1;
@@ -159,14 +137,14 @@ FS_EXPORT i64 fs_check_ids(const RowArgs* args) {
 FS_EXPORT i64 fs_gather(const RowArgs* args) {
   const i64 bad = fs_check_ids(args);
   if (bad >= 0 || args->row_bytes == 0) return bad;
-  const i64 bytes = args->count * args->batch_row_bytes;
-  const bool fresh = args->flags & kFresh && bytes >= 2 * kHugePage;
-  if (fresh) ask_for_huge_pages(args->batch, bytes);
-  // However narrow a row is, reading it costs a cache line.
-  const i64 cost = std::max<i64>(args->batch_row_bytes, 64);
-  for_ranges(args->count, cost, args->threads, fresh, [&](i64 begin, i64 end) {
+  const auto body = [&](i64 begin, i64 end) {
     if (args->id_bytes == 8) gather_range<i64>(*args, begin, end); else gather_range<i32>(*args, begin, end);
-  });
+  };
+  if (args->batch_row_bytes < kCacheLine) {
+    for_ranges(args->count, kCacheLine, args->threads, body);  // what reading even a narrow row costs
+  } else {
+    for_output(args->batch, args->count, args->batch_row_bytes, args->threads, args->fresh, body);
+  }
   return -1;
 }
 
@@ -188,10 +166,8 @@ FS_EXPORT i64 fs_scatter(const RowArgs* args) {
 }
 
 // A threaded memcpy.
-FS_EXPORT void fs_copy(char* to, const char* from, i64 bytes, i64 threads, i64 flags) {
-  const bool fresh = flags & kFresh && bytes >= 2 * kHugePage;
-  if (fresh) ask_for_huge_pages(to, bytes);
-  for_ranges(bytes, 1, threads, fresh, [&](i64 begin, i64 end) { memcpy(to + begin, from + begin, end - begin); });
+FS_EXPORT void fs_copy(char* to, const char* from, i64 bytes, i64 threads, i64 fresh) {
+  for_output(to, bytes, 1, threads, fresh, [&](i64 begin, i64 end) { memcpy(to + begin, from + begin, end - begin); });
 }
 
 }  // namespace featstore

@@ -22,7 +22,9 @@ def random_bits(shape, dtype, seed=0):
     if not count:
         return torch.empty(shape, dtype=dtype)
     top = 2 if dtype == torch.bool else 256
-    return torch.randint(top, (count,), generator=generator, dtype=torch.uint8).view(dtype).view(shape)
+    return (
+        torch.randint(top, (count,), generator=generator, dtype=torch.uint8).view(dtype).view(shape)
+    )
 
 
 def assert_same(actual, expected):
@@ -34,7 +36,9 @@ def assert_same(actual, expected):
 
 def _bytes(tensor):
     flat = tensor.cpu().reshape(-1)
-    return torch.empty_like(flat, memory_format=torch.contiguous_format).copy_(flat).view(torch.uint8)
+    return (
+        torch.empty_like(flat, memory_format=torch.contiguous_format).copy_(flat).view(torch.uint8)
+    )
 
 
 def write_script(folder, code):

@@ -132,7 +132,7 @@ class _Child:
         self, rank: int, size: int, call: object, rendezvous: int, cleanup: contextlib.ExitStack
     ) -> None:
         self.rank = rank
-        self.files = Files(*(_memory_file(cleanup) for _ in range(3)), rendezvous)
+        self.files = Files._make([*(_memory_file(cleanup) for _ in range(3)), rendezvous])
         self.process = multiprocessing.get_context("spawn").Process(
             target=worker.main,
             args=(rank, size, os.getpid(), _Delivery(call, self.files)),

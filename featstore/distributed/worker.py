@@ -106,7 +106,8 @@ def _join(rank: int, world_size: int, rendezvous: int) -> Worker:
     share = placement.bind(rank, gpus)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(share)
-    device = devices.CPU if gpus[rank] is None else torch.device("cuda", gpus[rank])
+    own = gpus[rank]
+    device = devices.CPU if own is None else torch.device("cuda", own)
     options: dict[str, Any] = {}
     backend = backend_for(world_size, count)
     if device.type == "cuda":
@@ -114,7 +115,7 @@ def _join(rank: int, world_size: int, rendezvous: int) -> Worker:
         if backend == "nccl":
             options["device_id"] = device
     # Meeting in a file needs no port, where torch's TCP store listens on every interface.
-    store = dist.FileStore(f"/proc/self/fd/{rendezvous}", world_size)
+    store = dist.FileStore(f"/proc/self/fd/{rendezvous}", world_size)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, **options)
     dist.barrier()  # no rank may finish and hang up while another still connects
     return Worker(rank, world_size, device)

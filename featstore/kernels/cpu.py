@@ -3,37 +3,17 @@
 Ids are contiguous int32 or int64 tensors on the CPU. A bad one raises `BadId` before any write.
 """
 
-import ctypes
-import functools
 import struct
 from collections.abc import Callable
-from pathlib import Path
 
 import torch
 
 from featstore.kernels.dtypes import CAST_TYPES
+from featstore.kernels.native import library
 from featstore.kernels.rows import BadId, Rows
 
-STREAM = 1  # a GPU will read the output, so keep it out of the CPU's caches
-FRESH = 2  # the output is newly allocated
-
 _CODES = {dtype: code for code, dtype in enumerate(CAST_TYPES)}
-_pack = struct.Struct("12q").pack
-
-
-@functools.cache
-def library() -> ctypes.CDLL:
-    path = Path(__file__).with_name("libfeatstore.so")
-    if not path.exists():
-        raise ImportError(
-            f"featstore's CPU library is not built in {path.parent}. "
-            "Run `pip install .` in the checkout; it needs a C++17 compiler."
-        )
-    loaded = ctypes.CDLL(str(path))
-    for function in (loaded.fs_check_ids, loaded.fs_gather, loaded.fs_scatter):
-        function.argtypes, function.restype = [ctypes.c_char_p], ctypes.c_int64
-    loaded.fs_copy.argtypes, loaded.fs_copy.restype = [ctypes.c_int64] * 5, None
-    return loaded
+_pack = struct.Struct("12q").pack  # `RowArgs` in csrc/rows.h
 
 
 def _run(
@@ -42,10 +22,10 @@ def _run(
     ids: torch.Tensor,
     batch: tuple[int, int, int, int],
     threads: int,
-    flags: int = 0,
+    fresh: bool = False,
 ) -> None:
     where = (ids.data_ptr(), ids.element_size(), ids.numel())
-    position = function(_pack(*rows[:3], *where, *batch, max(1, threads), flags))
+    position = function(_pack(*rows[:3], *where, *batch, max(1, threads), fresh))
     if position >= 0:
         raise BadId(int(ids.view(-1)[position]), position)
 
@@ -55,14 +35,14 @@ def check_ids(rows: Rows, ids: torch.Tensor, threads: int) -> None:
 
 
 def gather(
-    rows: Rows, ids: torch.Tensor, out: int, dtype: torch.dtype, threads: int, flags: int = 0
+    rows: Rows, ids: torch.Tensor, out: int, dtype: torch.dtype, threads: int, fresh: bool = False
 ) -> None:
-    """Copy the rows `ids` to the address `out`, cast to `dtype`."""
+    """Copy the rows `ids` to the address `out`, cast to `dtype`. `fresh`: it is a new buffer."""
     if dtype is rows.dtype:
         batch = (out, rows.row_bytes, 0, 0)
     else:
         batch = (out, rows.bytes_as(dtype), _CODES[rows.dtype], _CODES[dtype])
-    _run(library().fs_gather, rows, ids, batch, threads, flags)
+    _run(library().fs_gather, rows, ids, batch, threads, fresh)
 
 
 def scatter(rows: Rows, ids: torch.Tensor, values: int, stride: int, threads: int) -> None:
@@ -70,5 +50,5 @@ def scatter(rows: Rows, ids: torch.Tensor, values: int, stride: int, threads: in
     _run(library().fs_scatter, rows, ids, (values, stride, 0, 0), threads)
 
 
-def copy(target: int, source: int, nbytes: int, threads: int, flags: int = 0) -> None:
-    library().fs_copy(target, source, nbytes, max(1, threads), flags)
+def copy(target: int, source: int, nbytes: int, threads: int, fresh: bool = False) -> None:
+    library().fs_copy(target, source, nbytes, max(1, threads), fresh)

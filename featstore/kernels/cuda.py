@@ -9,6 +9,7 @@ import torch
 
 from featstore.kernels import nvrtc
 from featstore.kernels.dtypes import CAST_TYPES
+from featstore.kernels.native import library
 from featstore.kernels.rows import Rows
 from featstore.runtime.driver import get_driver
 
@@ -16,12 +17,9 @@ Macros = tuple[tuple[str, object], ...]
 
 MAX_IDS = 1 << 26  # in one launch; positions have 32 bits, and ordering takes 12 bytes an id
 _BLOCK = 1024
-_BUCKET_STEP = 4096
-_CONTROL_WORDS = 4
-EXTRA: Macros = ()
+_ORDER_KERNELS = ("count_buckets", "scan_buckets", "place_ids")
 
-_pack_gather = struct.Struct("12q").pack
-_pack_order = struct.Struct("9q").pack
+_pack_call = struct.Struct("22q").pack  # `Call` in csrc/launch.cpp
 _pack_scatter = struct.Struct("6q").pack
 
 
@@ -53,85 +51,81 @@ def gather_macros(rows: Rows, dtype: torch.dtype, out_address: int) -> Macros:
         ("FS_ROW_BYTES", rows.row_bytes),
         ("FS_ALIGN", align),
         ("FS_PIECE", piece),
-        *EXTRA,
     )
 
 
-class Entries(NamedTuple):
-    """A list of rows to read, and of where each goes in the output."""
+class Plan(NamedTuple):
+    """How a gather runs."""
 
-    length: int
-    ids: torch.Tensor | None  # None: entry i reads row i
-    positions: torch.Tensor | None = None  # None: entry i fills row i
-    control: torch.Tensor | None = None  # a zeroed `Control` of csrc/gather.h
+    blocks: int
+    buckets: int = 0  # order the ids into at most so many parts of the table; 0: as they come
+    threads: int = 0  # CPU threads that share an ordered gather
+
+
+class Ring:
+    """Pinned buffers through which CPU threads share a gather. One call at a time may use it."""
+
+    def __init__(self, device: int) -> None:
+        nbytes, driver = library().fs_ring_bytes(), get_driver()
+        self._buffer = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+        created = library().fs_create_ring(driver.context(device), self._buffer.data_ptr())
+        self.handle = driver.checked("starting the staging ring", created)
 
 
 class Gather:
-    """The gather kernel, compiled and loaded for one row shape."""
+    """The gather's kernels, compiled and loaded for one row shape."""
 
     def __init__(self, device: int, rows: Rows, dtype: torch.dtype, out_address: int) -> None:
-        self._device = device
-        macros = gather_macros(rows, dtype, out_address)
-        self._function = _function(device, "gather.cu", "gather", macros)
+        self._device = torch.device("cuda", device)
+        self._driver = get_driver()
+        self._handles = (
+            self._driver.context(device),
+            int(_function(device, "gather.cu", "gather", gather_macros(rows, dtype, out_address))),
+            *(int(_function(device, "order.cu", name)) for name in _ORDER_KERNELS),
+        )
 
-    def launch(
+    def run(
         self,
         rows: Rows,
-        entries: Entries,
+        ids: torch.Tensor,
         out: int,
-        blocks: int,
-        stream: int,
-        fault: tuple[int, int] = (0, 0),
-        progress: int = 0,
-        yields: int = 0,
-    ) -> None:
-        """Queue a gather. `GatherArgs` in csrc/gather.h explains the last three arguments."""
-        length, ids, positions, control = entries
-        argument = _pack_gather(
-            rows.address,
-            rows.length,
-            *((0, 0) if ids is None else (ids.data_ptr(), ids.element_size())),
-            0 if positions is None else positions.data_ptr(),
+        plan: Plan,
+        fault: tuple[int, int],
+        wait: bool,
+        ring: Ring | None = None,
+    ) -> int:
+        """Gather on the current stream, and return how many rows CPU threads delivered.
+
+        `fault` is the address at which to report a bad id, and the mark to add to its position.
+        A plan with threads needs `ring`, and always waits.
+        """
+        length, scratch, host_ids = ids.numel(), None, None
+        if plan.buckets:
+            nbytes = library().fs_scratch_bytes(length, plan.buckets)
+            scratch = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+        if ring is not None:
+            host_ids = torch.empty(length, dtype=torch.int64, device="cpu", pin_memory=True)
+        call = _pack_call(
+            *self._handles,
+            current_stream(self._device.index),
+            *rows[:3],
+            ids.data_ptr(),
+            ids.element_size(),
             length,
             out,
             *fault,
-            0 if control is None else control.data_ptr(),
-            progress,
-            yields,
+            *plan,
+            wait,
+            0 if scratch is None else scratch.data_ptr(),
+            0 if ring is None else ring.handle,
+            0 if host_ids is None else host_ids.data_ptr(),
         )
-        blocks = min(blocks, -(-length * max(16, rows.row_bytes) // (16 * _BLOCK)))
-        get_driver().launch(self._device, self._function, blocks, _BLOCK, stream, argument)
+        return self._driver.checked("the gather", library().fs_run_gather(call))
 
 
-def order(ids: torch.Tensor, num_rows: int, buckets: int, stream: int) -> Entries:
-    """Order ids by their row, to within one of at most `buckets` equal parts of the table."""
-    device, length = ids.device, ids.numel()
-    shift = ((num_rows - 1) // buckets).bit_length()
-    buckets = (((num_rows - 1) >> shift) // _BUCKET_STEP + 1) * _BUCKET_STEP
-    zeros = torch.zeros(_CONTROL_WORDS + buckets, dtype=torch.int32, device=device)
-    ordered = torch.empty(length, dtype=torch.int64, device=device)
-    positions = torch.empty(length, dtype=torch.int32, device=device)
-    argument = _pack_order(
-        ids.data_ptr(),
-        ids.element_size(),
-        length,
-        num_rows,
-        shift,
-        buckets,
-        zeros.data_ptr() + 4 * _CONTROL_WORDS,
-        ordered.data_ptr(),
-        positions.data_ptr(),
-    )
-    wide = -(-length // _BLOCK)
-    for name, blocks in (("count_buckets", wide), ("scan_buckets", 1), ("place_ids", wide)):
-        function = _function(device.index, "order.cu", name)
-        get_driver().launch(device.index, function, blocks, _BLOCK, stream, argument)
-    return Entries(length, ordered, positions, zeros)
-
-
-def load_order(device: int) -> None:
-    """Compile and load what `order` launches."""
-    _module(device, "order.cu", ())
+def current_stream(device: int) -> int:
+    # `torch.cuda.current_stream` builds an object, which takes longer than a launch.
+    return torch._C._cuda_getCurrentRawStream(device)
 
 
 def scatter(rows: Rows, row_ids: torch.Tensor, values: torch.Tensor, stream: int) -> None:

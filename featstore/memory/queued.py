@@ -46,6 +46,8 @@ os.register_at_fork(after_in_child=_noted.clear)
 
 def wait(start: int, end: int, to_write: bool) -> None:
     """Wait for queued writes to a range, and for queued reads too if the caller will write."""
+    if not _noted:
+        return
     for key, reference in _noted.copy().items():
         work = reference()
         if work is None:

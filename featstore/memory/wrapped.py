@@ -51,7 +51,7 @@ class StorageRegion(Region):
 
     def tensor(self, offset: int, nbytes: int) -> torch.Tensor:
         empty = torch.empty(0, dtype=torch.uint8, device="cpu")
-        return empty.set_(self.storage, offset, (nbytes,))
+        return empty.set_(self.storage, offset, (nbytes,), (1,))
 
     def before_move(self) -> None:
         if any(work.writers or work.readers for work in self._work.values()):

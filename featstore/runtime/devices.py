@@ -39,6 +39,8 @@ def current() -> torch.device:
 
 def require_cuda() -> None:
     """Start CUDA in torch, or say why this process cannot."""
+    if torch.cuda.is_initialized():
+        return
     if forks.cuda_is_lost():
         raise RuntimeError(
             "this process was forked after CUDA had started, so it cannot use the GPU. Start it "

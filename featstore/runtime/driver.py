@@ -34,7 +34,7 @@ class Driver:
 
     def __init__(self) -> None:
         self._cuda = bindings("driver")
-        self._contexts: dict[int, Any] = {}
+        self._contexts: dict[int, int] = {}
         try:
             self._call("cuInit", 0)
         except (RuntimeError, OSError) as error:
@@ -46,11 +46,20 @@ class Driver:
             raise CudaError(f"{name} gave {status.name}")
         return results[0] if results else None
 
-    def _call_on(self, device: int, name: str, *args: Any) -> Any:
+    def checked(self, action: str, result: int) -> int:
+        """Pass on the result of native code, which returns a driver error as its negative."""
+        if result < 0:
+            raise CudaError(f"{action} gave {self._cuda.CUresult(-result).name}")
+        return result
+
+    def context(self, device: int) -> int:
         if device not in self._contexts:
             handle = self._call("cuDeviceGet", device)
-            self._contexts[device] = self._call("cuDevicePrimaryCtxRetain", handle)
-        self._call("cuCtxPushCurrent", self._contexts[device])
+            self._contexts[device] = int(self._call("cuDevicePrimaryCtxRetain", handle))
+        return self._contexts[device]
+
+    def _call_on(self, device: int, name: str, *args: Any) -> Any:
+        self._call("cuCtxPushCurrent", self._cuda.CUcontext(self.context(device)))
         try:
             return self._call(name, *args)
         finally:

@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import os
+import threading
 import weakref
 
 import torch
@@ -17,6 +18,7 @@ _POSITION_BITS = 40
 # report lets the slot's next user tell that it is not meant.
 _free: list[int] = []
 _tickets = itertools.count()
+_own = threading.local()
 os.register_at_fork(after_in_child=_free.clear)
 
 
@@ -26,10 +28,13 @@ class FaultSlot:
     def __init__(self) -> None:
         self._address = _take()
         self._words = (ctypes.c_int64 * 2).from_address(self._address)
-        self._words[1] = 0
+        self.clear()
         self._ticket = next(_tickets) % (2**23 - 1) + 1
         self._pid = os.getpid()
         weakref.finalize(self, _give_back, self._address, self._pid).atexit = False
+
+    def clear(self) -> None:
+        self._words[1] = 0
 
     def argument(self, first_position: int = 0) -> tuple[int, int]:
         return self._address, (self._ticket << _POSITION_BITS) + first_position
@@ -37,13 +42,22 @@ class FaultSlot:
     def check(self) -> None:
         """Raise `BadId` for a report that has arrived, once."""
         if self._pid != os.getpid():
-            return  # a forked child does not inherit this memory
+            return  # a forked child may not inherit this memory
         while mark := self._words[1]:
             value = self._words[0]
             if mark == self._words[1]:  # else another report came in between
                 self._words[1] = 0
                 if mark >> _POSITION_BITS == self._ticket:
                     raise BadId(value, mark % 2**_POSITION_BITS)
+
+
+def for_this_thread() -> FaultSlot:
+    """The slot for calls that wait for their kernel, emptied."""
+    slot: FaultSlot | None = getattr(_own, "slot", None)
+    if slot is None:
+        slot = _own.slot = FaultSlot()
+    slot.clear()
+    return slot
 
 
 def _give_back(address: int, pid: int) -> None:

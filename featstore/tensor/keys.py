@@ -1,7 +1,7 @@
 """Reads what stands between the brackets of ``u[...]``."""
 
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 import torch
@@ -47,10 +47,20 @@ def select(table: Table, key: Any) -> Selection:
     return Selection(None, on_cpu, device)
 
 
+def is_plain(key: object) -> TypeGuard[torch.Tensor]:
+    """Whether kernels can take this key as it is."""
+    return (
+        isinstance(key, torch.Tensor)
+        and key.dtype in _ID_TYPES
+        and (key.is_cuda or key.is_cpu)
+        and key.is_contiguous()
+    )
+
+
 def as_ids(table: Table, ids: Any) -> torch.Tensor:
     """Ids, or a mask over the rows, as a contiguous int32 or int64 tensor."""
-    if isinstance(ids, torch.Tensor) and ids.dtype in _ID_TYPES and ids.is_contiguous():
-        return _on_known_device(ids)
+    if is_plain(ids):
+        return ids
     selection = select(table, list(ids) if isinstance(ids, tuple) else ids)
     if selection.rows is None:
         raise TypeError("ids must be integers, or a mask with one element for each row")
@@ -109,7 +119,7 @@ def _from_sequence(table: Table, part: Any) -> torch.Tensor:
         raise TypeError(f"ids must be integers or a mask, not {array.dtype}")
     if array.dtype == np.uint8 and array.ndim == 0:
         array = array.astype(np.int64)
-    return torch.from_numpy(np.require(array, np.dtype(array.dtype.name), "CAW"))
+    return torch.from_numpy(np.require(array, np.dtype(array.dtype.name), ("C", "A", "W")))
 
 
 def _checked(table: Table, index: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from featstore.kernels.rows import BadId, Rows
 from featstore.memory.region import Region
 from featstore.runtime import forks
 from featstore.tensor import keys
-from featstore.tensor.gather import route_of
+from featstore.tensor.route import route_of
 from featstore.tensor.table import Table
 
 
@@ -37,7 +37,7 @@ def write(table: Table, selection: keys.Selection, values: Any, threads: int) ->
 
 def _as_tensor(values: Any, dtype: torch.dtype) -> torch.Tensor:
     if isinstance(values, np.ndarray):
-        values = torch.from_numpy(np.require(values, np.dtype(values.dtype.name), "CAW"))
+        values = torch.from_numpy(np.require(values, np.dtype(values.dtype.name), ("C", "A", "W")))
     if not isinstance(values, torch.Tensor):
         return torch.tensor(values, dtype=dtype, device="cpu")
     if values.layout != torch.strided or not (values.is_cpu or values.is_cuda):

@@ -16,6 +16,7 @@ from featstore.runtime import devices, forks, placement
 from featstore.tensor import binding, gather, inputs, keys, scatter
 from featstore.tensor.binding import Binding
 from featstore.tensor.faults import FaultSlot
+from featstore.tensor.route import PIN_REMEDY
 from featstore.tensor.stats import Stats
 from featstore.tensor.table import Table
 
@@ -116,6 +117,8 @@ class UnifiedTensor:
     def __getitem__(self, key: Any) -> torch.Tensor:
         """A copy of ``input[key]``, on the key's device."""
         table = self._open()
+        if keys.is_plain(key):
+            return self._gather(key, key.device, table.dtype, None, False)
         rows, rest, device = keys.select(table, key)
         if rows is None:
             return self._index_host(rest).to(device)
@@ -157,7 +160,8 @@ class UnifiedTensor:
             raise TypeError(f"out must be a torch tensor, not {type(out).__name__}")
         if dtype is None:
             dtype = table.dtype if out is None else out.dtype
-        check_cast(table.dtype, dtype)
+        if dtype is not table.dtype:
+            check_cast(table.dtype, dtype)
         device = self._bind()
         if out is not None:
             _check_out(table, ids, out, dtype, device)
@@ -200,7 +204,7 @@ class UnifiedTensor:
         with region.guard:
             region.refresh()
             if cause := region.pin(device.index):
-                raise RuntimeError(f"{table.label} cannot be pinned: {cause}. {gather.PIN_REMEDY}")
+                raise RuntimeError(f"{table.label} cannot be pinned: {cause}. {PIN_REMEDY}")
             raw = region.cuda_tensor(device.index, table.offset, table.nbytes)
         return raw.view(table.dtype).view(table.shape)
 
@@ -275,7 +279,7 @@ class UnifiedTensor:
         out: torch.Tensor | None,
         non_blocking: bool,
     ) -> torch.Tensor:
-        table, fresh, on_cpu = self._table, out is None, device.type == "cpu"
+        table, fresh, on_cpu = self._table, out is None, device == devices.CPU
         if not on_cpu:
             devices.require_cuda()
             if self._binding.device is None and device == devices.current():
@@ -289,7 +293,8 @@ class UnifiedTensor:
                 self._later = FaultSlot()
             later = self._later if non_blocking else None
             path = gather.to_gpu(table, ids, out, self._threads(), later)
-        self._count(path, ids.numel(), ids.numel() * table.row_bytes)
+        count = ids.numel()
+        self._count(path, count, count * table.row_bytes)
         return out
 
     def _copy_range(self, rows: range) -> torch.Tensor:
@@ -298,7 +303,7 @@ class UnifiedTensor:
         with region.guard:
             start = table.rows(region).address + rows.start * table.row_bytes
             region.settle()
-            cpu.copy(out.data_ptr(), start, out.nbytes, self._threads(), cpu.FRESH)
+            cpu.copy(out.data_ptr(), start, out.nbytes, self._threads(), fresh=True)
         self._count(gather.CPU, len(rows), out.nbytes)
         return out
 
@@ -328,7 +333,10 @@ def _check_out(
     with region.guard:
         address = table.rows(region).address
     start, end = out.data_ptr(), out.data_ptr() + out.nbytes
-    for name, other, size in ((table.label, address, table.nbytes), ("ids", ids.data_ptr(), ids.nbytes)):
+    for name, other, size in (
+        (table.label, address, table.nbytes),
+        ("ids", ids.data_ptr(), ids.nbytes),
+    ):
         if max(start, other) < min(end, other + size):
             raise ValueError(f"out shares memory with {name}")
 

@@ -29,7 +29,9 @@ def listening_addresses():
     links = [os.path.realpath(entry) for entry in Path("/proc/self/fd").iterdir()]
     inodes = {link.rpartition("[")[2][:-1] for link in links if "socket:[" in link}
     tables = [Path("/proc/net", name) for name in ("tcp", "tcp6")]
-    lines = [row.split() for path in tables if path.exists() for row in path.read_text().splitlines()]
+    lines = [
+        row.split() for path in tables if path.exists() for row in path.read_text().splitlines()
+    ]
     return {row[1].split(":")[0] for row in lines if row[3] == "0A" and row[9] in inodes}
 
 

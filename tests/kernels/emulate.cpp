@@ -45,6 +45,19 @@ void check(const char* name, u64 table_offset, u64 out_offset) {
       right &= !memcmp(&wanted, reinterpret_cast<To*>(out) + positions[entry] * kWidth + column, sizeof(To));
     }
   }
+
+  // With no ids, as for staged rows, entry i reads row i.
+  memset(out, 0x77, count * Rows::kOutBytes);
+  const GatherArgs staged = {reinterpret_cast<u64>(table), kRows, nullptr, 0, nullptr, kRows, out};
+  for (u64 slot = 0; slot < kRows * Rows::kSlots + 100u; ++slot) {
+    const auto item = Rows::locate(staged, slot);
+    Rows::store(item, Rows::load(staged, item));
+  }
+  for (i64 element = 0; element < kRows * kWidth; ++element) {
+    const To wanted = convert<To>(reinterpret_cast<From*>(table)[element]);
+    right &= !memcmp(&wanted, reinterpret_cast<To*>(out) + element, sizeof(To));
+  }
+  right &= out[kRows * Rows::kOutBytes] == 0x77;
   printf("%s %s\n", right ? "right" : "wrong", name);
   free(table_block);
   free(out_block);

@@ -33,6 +33,8 @@ def test_every_shape_and_alignment(tmp_path):
     compiler = os.environ.get("CXX", "c++")
     subprocess.run([compiler, *flags, Path(__file__).with_name("emulate.cpp")], check=True)
     env = os.environ | {"ASAN_OPTIONS": "detect_leaks=0"}
-    report = subprocess.run([program], check=True, stdout=subprocess.PIPE, text=True, env=env).stdout
+    report = subprocess.run(
+        [program], check=True, stdout=subprocess.PIPE, text=True, env=env
+    ).stdout
     assert "wrong" not in report
     assert report.count("right") == len(lines)

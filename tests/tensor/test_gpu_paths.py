@@ -8,21 +8,21 @@ import torch
 import featstore as fs
 from featstore.kernels import cuda, nvrtc
 from featstore.runtime.driver import CudaError, Driver
-from featstore.tensor import plan
+from featstore.tensor.route import Route
 from tests.support import assert_same, keep_gpu_busy, random_bits
 
 pytestmark = pytest.mark.gpu
 
 PLANS = {
-    "plain": plan.Plan(8),
-    "ordered": plan.Plan(8, buckets=1 << 14),
-    "shared": plan.Plan(1, buckets=1 << 14, threads=4),
+    "plain": cuda.Plan(8),
+    "ordered": cuda.Plan(8, buckets=1 << 14),
+    "shared": cuda.Plan(1, buckets=1 << 14, threads=4),
 }
 
 
 @pytest.fixture(params=PLANS)
 def forced(request, monkeypatch):
-    monkeypatch.setattr(plan, "choose", lambda *_: PLANS[request.param])
+    monkeypatch.setattr(Route, "plan", lambda *_: PLANS[request.param])
     return request.param
 
 
@@ -43,7 +43,7 @@ def test_paths_agree(forced, width, dtype, cast):
 
 
 def test_threads_take_a_share_and_the_rows_are_right(monkeypatch):
-    monkeypatch.setattr(plan, "choose", lambda *_: PLANS["shared"])
+    monkeypatch.setattr(Route, "plan", lambda *_: PLANS["shared"])
     x, ids = torch.randn(100_000, 128), torch.randint(100_000, (1_000_000,))
     u = fs.UnifiedTensor(x)
     for _ in range(20):  # the kernel never waits, so a busy CPU can miss a call
@@ -97,7 +97,7 @@ def refuse(*_, **__):
     raise CudaError("cuMemHostRegister gave CUDA_ERROR_OUT_OF_MEMORY")
 
 
-@pytest.mark.parametrize("shape", [(50_000, 100), (3, 3 << 20)])
+@pytest.mark.parametrize("shape", [(50_000, 100), (3, 5 << 20)])
 def test_memory_that_cannot_be_pinned_is_staged(monkeypatch, shape):
     x = torch.randn(shape)
     u, ids = fs.UnifiedTensor(x), torch.randint(len(x), (2 * len(x),))

@@ -135,7 +135,9 @@ def test_half_casts_on_every_value_and_rounding_edge(device, half):
     exact = every.float().sort().values
     middles = exact[:-1] / 2 + exact[1:] / 2
     near = [(middles.view(torch.int32) + step).view(torch.float32) for step in (-1, 0, 1)]
-    floats = torch.cat([exact, *near, random_bits((10**5,), torch.float32), torch.tensor([65520.0])])
+    floats = torch.cat(
+        [exact, *near, random_bits((10**5,), torch.float32), torch.tensor([65520.0])]
+    )
     for x, target in ((every, torch.float32), (floats, half)):
         cast = fs.UnifiedTensor(x[None], device).gather(0, dtype=target).cpu()
         assert torch.equal(cast.isnan(), x.isnan())
@@ -146,7 +148,14 @@ def test_half_casts_on_every_value_and_rounding_edge(device, half):
 @pytest.mark.parametrize("source", [torch.float16, torch.float32, torch.float64, torch.int64])
 def test_both_processors_cast_any_bits_alike(source):
     u, ids = fs.UnifiedTensor(random_bits((500, 33), source)), torch.arange(500)
-    for target in (torch.bool, torch.int8, torch.int64, torch.uint64, torch.float16, torch.bfloat16):
+    for target in (
+        torch.bool,
+        torch.int8,
+        torch.int64,
+        torch.uint64,
+        torch.float16,
+        torch.bfloat16,
+    ):
         assert_same(u.gather(ids, dtype=target), u.to("cpu").gather(ids, dtype=target))
 
 

@@ -34,11 +34,11 @@ def test_non_blocking_does_not_wait(table):
 
 def test_non_blocking_bad_id_gives_zeros_then_raises_once(table):
     x, _, u, ids = table
-    ids[17] = 2**40
+    ids[17], other = 2**40, u.to("cuda")
     rows = u.gather(ids, out=torch.ones(len(ids), 32, device="cuda"), non_blocking=True).cpu()
     assert not rows[17].any()
     assert_same(rows[18:], x[ids[18:].cpu()])
-    assert_same(u.to("cuda").gather([1]), x[1:2])  # another view is not to blame
+    assert_same(other.gather([1]), x[1:2])  # another view is not to blame
     with pytest.raises(IndexError, match=f"id {2**40} at position 17 .* 'feat'"):
         u[0]
     assert_same(u[0], x[0])

@@ -1,0 +1,24 @@
+#pragma once
+
+#include "common.h"
+
+namespace featstore {
+
+// Every field has 8 bytes: featstore/kernels/cpu.py packs them in this order.
+struct RowArgs {
+  char* table;
+  i64 rows;
+  i64 row_bytes;
+  const void* ids;
+  i64 id_bytes;
+  i64 count;
+  char* batch;  // the output of a gather, or the values of a scatter
+  i64 batch_row_bytes;
+  i64 from, to;  // places in FS_CAST_TYPES; equal for a plain copy
+  i64 threads;
+  i64 fresh;  // whether the batch is newly allocated
+};
+
+FS_EXPORT i64 fs_gather(const RowArgs* args);
+
+}  // namespace featstore

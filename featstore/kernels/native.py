@@ -1,0 +1,32 @@
+"""Loads the plain C++ library that setup.py builds from csrc/. Its calls release the GIL."""
+
+import ctypes
+import functools
+from pathlib import Path
+
+_STRUCT, _NUMBER = ctypes.c_char_p, ctypes.c_int64
+_ARGUMENTS: dict[str, list[type[ctypes.c_char_p | ctypes.c_int64]]] = {
+    "fs_check_ids": [_STRUCT],
+    "fs_gather": [_STRUCT],
+    "fs_scatter": [_STRUCT],
+    "fs_copy": [_NUMBER] * 5,
+    "fs_scratch_bytes": [_NUMBER] * 2,
+    "fs_run_gather": [_STRUCT],
+    "fs_ring_bytes": [],
+    "fs_create_ring": [_NUMBER] * 2,
+}
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    path = Path(__file__).with_name("libfeatstore.so")
+    if not path.exists():
+        raise ImportError(
+            f"featstore's CPU library is not built in {path.parent}. "
+            "Run `pip install .` in the checkout; it needs a C++17 compiler."
+        )
+    loaded = ctypes.CDLL(str(path))
+    for name, arguments in _ARGUMENTS.items():
+        function = getattr(loaded, name)
+        function.argtypes, function.restype = arguments, _NUMBER
+    return loaded
