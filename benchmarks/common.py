@@ -1,10 +1,12 @@
 """What the benchmarks share: tables, ids, timing, and a record of the machine."""
 
 import datetime
+import multiprocessing
 import os
 import statistics
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -39,14 +41,21 @@ def summarise(seconds: list[float], nbytes: int) -> dict[str, float]:
 
 def time_gather(
     gather: Callable[[torch.Tensor], torch.Tensor],
-    table: torch.Tensor,
+    table: Any,
     count: int,
     repeats: int,
     ids_on: str = "cuda",
     seed: int = 0,
 ) -> dict[str, float]:
-    """Wall time from the call until its rows have arrived, and the cores that it kept busy."""
+    """As `time_batches`, on uniformly random ids."""
     batches = [draw_ids(len(table), count, seed + i).to(ids_on) for i in range(WARM_UPS + repeats)]
+    return time_batches(gather, table, batches)
+
+
+def time_batches(
+    gather: Callable[[torch.Tensor], torch.Tensor], table: Any, batches: list[torch.Tensor]
+) -> dict[str, float]:
+    """Wall time from the call until its rows have arrived, and the cores that it kept busy."""
     seconds, cpu_seconds = [], 0.0
     for repeat, ids in enumerate(batches):
         rows = None  # freed outside the timed part
@@ -58,9 +67,14 @@ def time_gather(
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
     cores = (cpu_seconds + time.process_time()) / (time.perf_counter() - loop_start)
-    if not torch.equal(rows.cpu(), table.index_select(0, ids.cpu())):
+    if not torch.equal(rows.cpu(), table[ids.cpu()]):
         raise AssertionError("a gather returned wrong rows")
     return summarise(seconds[WARM_UPS:], rows.nbytes) | {"cores": cores}
+
+
+def in_own_process(function: Callable[..., Any], *args: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def machine() -> dict[str, Any]:

@@ -8,10 +8,8 @@ writes results/gather.json and results/gather.png. docs/performance.md gives the
 import argparse
 import importlib.util
 import json
-import multiprocessing
 import time
 from collections.abc import Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -104,11 +102,6 @@ def run_wholegraph(cases: list[Case], repeats: int) -> list[Record]:
     return records
 
 
-def in_own_process(function: Any, *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
-
-
 def plot(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
@@ -168,9 +161,9 @@ def main() -> None:
     for name, present in (("WholeGraph", peer), ("CuPy", importlib.util.find_spec("cupy"))):
         if not present:
             print(f"Left out: the method that needs {name}.")
-    results = in_own_process(run_featstore, cases, args.repeats)
+    results = common.in_own_process(run_featstore, cases, args.repeats)
     if peer:
-        results += in_own_process(run_wholegraph, cases, args.repeats)
+        results += common.in_own_process(run_wholegraph, cases, args.repeats)
     report = {"machine": common.machine() | {"wholegraph": peer}, "results": results}
     args.out.mkdir(parents=True, exist_ok=True)
     (args.out / "gather.json").write_text(json.dumps(report, indent=1))

@@ -1,11 +1,12 @@
 // What the host passes to the gather's kernels.
 #pragma once
 
-#include "common.h"
+#include "convert.h"
 
 namespace featstore {
 
 constexpr int kBlock = 1024;  // threads
+constexpr int kHitBuckets = 4 * kBlock;
 constexpr int kLoads = 4;     // 16-byte loads that each thread of a gather has in flight
 
 // Where a kernel reports a bad id, in pinned host memory. One 16-byte store keeps the pair together.
@@ -24,7 +25,36 @@ struct alignas(16) Control {
 struct Mailbox {
   alignas(128) volatile i64 reached;  // entries before this one have been handed to a warp
   alignas(128) volatile i64 claimed;  // so many entries at the end will come from the threads
+  alignas(128) u32 hit_count;
 };
+
+// The index of a cache takes 8 bytes for every 32 rows. Cached rows lie in the table's order, so a
+// row's slot is the number of cached rows before it.
+struct alignas(8) IndexWord {
+  u32 cached;  // a bit for each row
+  u32 before;  // cached rows in all earlier words
+};
+
+// The row's slot in the cache, or -1.
+FS_INLINE i64 slot_of(const IndexWord* index, i64 row) {
+  const IndexWord word = index[row / 32];
+  const u32 bit = 1u << row % 32;
+  return word.cached & bit ? static_cast<i64>(word.before) + FS_POPCOUNT(word.cached & (bit - 1)) : -1;
+}
+
+// Every field has 8 bytes: `CacheArgs` in featstore/kernels/cuda.py has the same order.
+struct CacheArgs {
+  u64 rows;                // 0: there is no cache
+  const IndexWord* index;  // null: every row is cached
+  u64* hits;               // if set, a running count
+  // A replayed CUDA graph gets no help from the host. It is given the table's stamp and the one
+  // that the cache was filled under, and leaves the cache alone if they differ.
+  const volatile u64* stamp;
+  const u64* filled;
+};
+
+// With a cache, ordering puts the hits first, and each part of the list gets a launch of its own.
+enum Part { kAll, kHits, kMisses };
 
 struct GatherArgs {
   u64 table;
@@ -38,6 +68,10 @@ struct GatherArgs {
   u64 mark;
   Control* control;  // null: tiles are dealt by a fixed stride
   Mailbox* mailbox;  // null: no CPU threads take part
+  const Scale* scales;
+  CacheArgs cache;
+  Part part;
+  const u32* hit_count;  // unless `part` is kAll
 };
 
 struct OrderArgs {
@@ -50,6 +84,7 @@ struct OrderArgs {
   u32* counters;  // one for each bucket, zero at the start
   i64* ordered;
   u32* positions;
+  const IndexWord* index;  // if set, the first kHitBuckets buckets are for cached rows
 };
 
 }  // namespace featstore

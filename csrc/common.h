@@ -5,10 +5,12 @@
 #ifdef __CUDACC__
 #define FS_INLINE __device__ __forceinline__
 #define FS_UNROLL _Pragma("unroll")
+#define FS_POPCOUNT __popc
 #else
 #include <string.h>
 #define FS_INLINE inline __attribute__((always_inline))
 #define FS_UNROLL
+#define FS_POPCOUNT __builtin_popcount
 #define FS_EXPORT extern "C" __attribute__((visibility("default")))
 #endif
 

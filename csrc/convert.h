@@ -94,4 +94,24 @@ struct Narrow<f16> {
 template <class To, class From>
 FS_INLINE To convert(From value) { return Narrow<To>::from(widen(value)); }
 
+// Scaled int8 storage of a table whose own type is `Own`: code * step + low, with a scale for each
+// column. The product and the sum are rounded separately: both compilers have contraction off.
+template <class Own>
+struct q8 { u8 code; };
+
+struct alignas(8) Scale { f32 step, low; };
+
+template <class T>
+constexpr bool kScaled = false;
+template <class Own>
+constexpr bool kScaled<q8<Own>> = true;
+
+template <class To, class Own>
+FS_INLINE To decode(q8<Own> value, Scale scale) {
+  return convert<To>(convert<Own>(static_cast<f32>(value.code) * scale.step + scale.low));
+}
+
+// The sources that follow FS_CAST_TYPES, as in SCALED_TYPES in featstore/kernels/dtypes.py.
+#define FS_SCALED_TYPES(X) X(q8<f16>) X(q8<bf16>) X(q8<f32>) X(q8<f64>)
+
 }  // namespace featstore

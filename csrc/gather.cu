@@ -16,30 +16,45 @@ __device__ __forceinline__ u64 draw_tile(Control* control) {
 
 // How many entries at the end are left to CPU threads. One thread talks to the host for all.
 // A stale answer is harmless: both sides then write the same row.
-__device__ __forceinline__ i64 yielded(const GatherArgs& args, u64 tile) {
+__device__ __forceinline__ i64 yielded(const GatherArgs& args, i64 entry) {
   volatile i64* copy = &args.control->yielded;
   if (blockIdx.x == 0 && threadIdx.x == 0) {
-    args.mailbox->reached = tile * kTile / Rows::kSlots;
+    args.mailbox->reached = entry;
     *copy = args.mailbox->claimed;
   }
   return __shfl_sync(~0u, *copy, 0);
 }
 
+__device__ __forceinline__ bool cache_is_current(const CacheArgs& cache) {
+  if (!cache.stamp) return true;
+  return __syncthreads_or(threadIdx.x == 0 && *cache.stamp == *cache.filled);
+}
+
 extern "C" __global__ void __launch_bounds__(kBlock) gather(const GatherArgs args) {
-  const u64 warp = (static_cast<u64>(blockIdx.x) * kBlock + threadIdx.x) / 32;
-  const u64 warps = static_cast<u64>(gridDim.x) * kBlock / 32;
+  const u64 warp = (static_cast<u64>(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
+  const u64 warps = static_cast<u64>(gridDim.x) * blockDim.x / 32;
+  const bool use_cache = args.cache.rows && args.part != kMisses && cache_is_current(args.cache);
+  const i64 begin = args.part == kMisses ? *args.hit_count : 0;
+  const i64 end = args.part == kHits ? *args.hit_count : args.count;
+  u32 hits = 0;
   for (u64 tile = warp;; tile += warps) {
     if (args.control) tile = draw_tile(args.control);
-    const i64 count = args.mailbox ? args.count - yielded(args, tile) : args.count;
-    if (tile * kTile >= count * Rows::kSlots) return;
+    const i64 entry = begin + tile * kTile / Rows::kSlots;
+    if (entry >= (args.mailbox ? end - yielded(args, entry) : end)) break;
 
     Rows::Item items[kLoads];
     Chunk chunks[kLoads];
     FS_UNROLL
-    for (int i = 0; i < kLoads; ++i) items[i] = Rows::locate(args, tile * kTile + i * 32 + threadIdx.x % 32);
+    for (int i = 0; i < kLoads; ++i) {
+      items[i] = Rows::locate(args, begin, end, tile * kTile + i * 32 + threadIdx.x % 32, use_cache, hits);
+    }
     FS_UNROLL
     for (int i = 0; i < kLoads; ++i) chunks[i] = Rows::load(args, items[i]);
     FS_UNROLL
-    for (int i = 0; i < kLoads; ++i) Rows::store(items[i], chunks[i]);
+    for (int i = 0; i < kLoads; ++i) Rows::store(args, items[i], chunks[i]);
+  }
+  if (use_cache && args.cache.hits) {
+    for (int step = 16; step; step /= 2) hits += __shfl_down_sync(~0u, hits, step);
+    if (threadIdx.x % 32 == 0 && hits) atomicAdd(args.cache.hits, static_cast<u64>(hits));
   }
 }

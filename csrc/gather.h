@@ -26,6 +26,7 @@ struct Gather {
   static constexpr i64 kOutBytes = kRowBytes / sizeof(From) * sizeof(To);
   static constexpr int kPackBytes = kElements * sizeof(To);
   struct alignas(kPackBytes < 16 ? kPackBytes : 16) Pack { To values[kElements]; };
+  struct alignas(kElements > 1 ? 16 : 8) Scales { Scale of[kElements]; };
 
   struct Item {
     u64 source;  // address of the chunk; 0 for a bad id, which reads as zeros
@@ -33,21 +34,25 @@ struct Gather {
     char* row;   // in the output; null if this slot has nothing to do
   };
 
-  static FS_INLINE Item locate(const GatherArgs& args, u64 slot) {
+  // Slots count from entry `begin`. A cached row adds one to `hits`, in its first slot.
+  static FS_INLINE Item locate(const GatherArgs& args, i64 begin, i64 end, u64 slot, bool use_cache, u32& hits) {
     // Staged rows lie one after another, so their slots need no padding to fill whole lines.
     const bool packed = kAlign >= 16 && !args.ids;
-    const i64 entry = packed ? slot / kChunks : slot / kSlots;
-    const i64 within = (slot - entry * (packed ? kChunks : kSlots)) * 16;
-    if (entry >= args.count) return {0, 0, nullptr};
+    const i64 nth = packed ? slot / kChunks : slot / kSlots;
+    const i64 within = (slot - nth * (packed ? kChunks : kSlots)) * 16;
+    const i64 entry = begin + nth;
+    if (entry >= end) return {0, 0, nullptr};
     const i64 id = args.ids ? id_at(args.ids, args.id_bytes, entry) : entry;
     const i64 position = args.positions ? args.positions[entry] : entry;
     const i64 row = row_of(id, args.rows);
     Item item = {0, within, args.out + position * kOutBytes};
     if (row >= 0) {
-      const u64 start = args.table + row * kRowBytes;
+      const i64 cached = !use_cache ? -1 : args.cache.index ? slot_of(args.cache.index, row) : row;
+      const u64 start = cached < 0 ? args.table + row * kRowBytes : args.cache.rows + cached * kRowBytes;
+      hits += cached >= 0 && within == 0;
       if (kAlign < kUnit && !packed) item.offset -= start % kUnit;
       item.source = start + item.offset;
-    } else if (within == 0) {
+    } else if (within == 0 && args.fault) {
       report(args.fault, id, args.mark + position);
     }
     if (item.offset <= -16 || item.offset >= kRowBytes) return {0, 0, nullptr};
@@ -58,10 +63,9 @@ struct Gather {
     Chunk chunk = {};
     if (!item.source) return chunk;
     const u64 end = args.table + args.rows * kRowBytes;
-    if (kAlign >= 16 || (item.source >= args.table && item.source + 16 <= end)) {
-      return *reinterpret_cast<const Chunk*>(item.source);
-    }
-    // The first and last chunk of a table may reach outside it.
+    // The first and last chunk of a table may reach outside it. A cache is padded.
+    const bool at_edge = args.table - item.source - 1 < 15 || end - item.source - 1 < 15;
+    if (kAlign >= 16 || !at_edge) return *reinterpret_cast<const Chunk*>(item.source);
     FS_UNROLL
     for (int byte = 0; byte < 16; ++byte) {
       const u64 address = item.source + byte;
@@ -72,7 +76,7 @@ struct Gather {
     return chunk;
   }
 
-  static FS_INLINE void store(const Item& item, const Chunk& chunk) {
+  static FS_INLINE void store(const GatherArgs& args, const Item& item, const Chunk& chunk) {
     if (!item.row) return;
     From values[16 / sizeof(From)];
     memcpy(values, &chunk, 16);
@@ -81,8 +85,15 @@ struct Gather {
       const i64 offset = item.offset + piece * kPiece;
       if (offset < 0 || offset >= kRowBytes) continue;
       Pack pack;
-      FS_UNROLL
-      for (int i = 0; i < kElements; ++i) pack.values[i] = convert<To>(values[piece * kElements + i]);
+      if constexpr (kScaled<From>) {
+        const Scales scales = reinterpret_cast<const Scales*>(args.scales)[offset / kPiece];
+        FS_UNROLL
+        for (int i = 0; i < kElements; ++i) pack.values[i] = decode<To>(values[piece * kElements + i], scales.of[i]);
+        if (!item.source) pack = {};
+      } else {
+        FS_UNROLL
+        for (int i = 0; i < kElements; ++i) pack.values[i] = convert<To>(values[piece * kElements + i]);
+      }
       reinterpret_cast<Pack*>(item.row)[offset / kPiece] = pack;
     }
   }

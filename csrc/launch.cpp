@@ -33,39 +33,45 @@ struct Call {
   char* scratch;  // fs_scratch_bytes of GPU memory, if there are buckets
   Ring* ring;     // if there are threads
   i64* host_ids;  // pinned room for `count` ids, likewise
+  const Scale* scales;
+  CacheArgs cache;
 };
 
 namespace {
 
 constexpr i64 kBucketStep = 4 * kBlock;
-constexpr i64 kStagedBlocks = 16;
+constexpr i64 kWholeChip = 0;  // as a number of blocks: for rows in GPU memory
+constexpr int kSmallBlock = 256;
+constexpr i64 kMostSmallBlocks = 4096;
 constexpr i64 kPieceRows = 1 << 15;
 constexpr i64 kLeastPieceRows = 1 << 10;
 
 i64 round_up(i64 value, i64 step) { return (value + step - 1) / step * step; }
 
 template <class Args>
-void launch(Handle kernel, i64 blocks, Handle stream, Args args) {
+void launch(Handle kernel, i64 blocks, Handle stream, Args args, int threads = kBlock) {
   void* parameters[] = {&args};
-  driver().launch(kernel, blocks, 1, 1, kBlock, 1, 1, 0, stream, parameters, nullptr);
+  driver().launch(kernel, blocks, 1, 1, threads, 1, 1, 0, stream, parameters, nullptr);
 }
 
 void launch_gather(const Call& call, i64 blocks, Handle stream, const GatherArgs& args) {
-  constexpr i64 kBlockBytes = 16 * kLoads * kBlock;
-  const i64 needed = round_up(args.count * std::max<i64>(call.row_bytes, 16), kBlockBytes) / kBlockBytes;
-  launch(call.gather, std::min(blocks, needed), stream, args);
+  const int threads = blocks == kWholeChip ? kSmallBlock : kBlock;
+  const i64 block_bytes = 16 * kLoads * threads;
+  const i64 needed = round_up(args.count * std::max<i64>(call.row_bytes, 16), block_bytes) / block_bytes;
+  launch(call.gather, std::min(blocks == kWholeChip ? kMostSmallBlocks : blocks, needed), stream, args, threads);
 }
 
-// Queues the sort, and points `args` at its result.
+// Queues the sort and the reading of cached rows, and points `args` at what is left to read.
 void order(const Call& call, GatherArgs& args) {
   i64 shift = 0;
   while ((call.rows - 1) >> shift >= call.buckets) ++shift;
-  const i64 buckets = round_up(((call.rows - 1) >> shift) + 1, kBucketStep);
+  const i64 buckets = round_up(((call.rows - 1) >> shift) + 1, kBucketStep) + (call.cache.index ? kHitBuckets : 0);
   Control* control = reinterpret_cast<Control*>(call.scratch);
   u32* counters = reinterpret_cast<u32*>(control + 1);
   i64* ordered = reinterpret_cast<i64*>(counters + buckets);
   u32* positions = reinterpret_cast<u32*>(ordered + call.count);
-  const OrderArgs order = {call.ids, call.id_bytes, call.count, call.rows, shift, buckets, counters, ordered, positions};
+  const OrderArgs order = {
+      call.ids, call.id_bytes, call.count, call.rows, shift, buckets, counters, ordered, positions, call.cache.index};
   const i64 blocks = round_up(call.count, kBlock) / kBlock;
   driver().set_words(control, 0, sizeof(Control) / 4 + buckets, call.stream);
   launch(call.count_buckets, blocks, call.stream, order);
@@ -74,6 +80,12 @@ void order(const Call& call, GatherArgs& args) {
   args.ids = ordered;
   args.id_bytes = 8;
   args.positions = positions;
+  if (call.cache.index) {
+    args.hit_count = counters + kHitBuckets - 1;  // placing leaves each counter at its bucket's end
+    args.part = kHits;
+    launch_gather(call, kWholeChip, call.stream, args);
+    args.part = kMisses;
+  }
   args.control = control;
 }
 
@@ -84,7 +96,7 @@ i64 share(const Call& call, GatherArgs args) {
   const Driver& cuda = driver();
   Ring& ring = *call.ring;
   Mailbox& mailbox = *ring.mailbox;
-  mailbox.reached = mailbox.claimed = 0;
+  mailbox.reached = mailbox.claimed = mailbox.hit_count = 0;
   args.mailbox = &mailbox;
   cuda.record(ring.ordered, call.stream);
   launch_gather(call, call.blocks, call.stream, args);
@@ -94,6 +106,7 @@ i64 share(const Call& call, GatherArgs args) {
   const i64 early = std::max<i64>(0, call.count - 2 * kPieceRows);
   cuda.order_after(ring.streams[0], ring.ordered, 0);
   cuda.copy_to_host(call.host_ids + early, ordered + early, (call.count - early) * 8, ring.streams[0]);
+  if (args.hit_count) cuda.copy_to_host(&mailbox.hit_count, args.hit_count, 4, ring.streams[0]);
   cuda.record(ring.first_ids, ring.streams[0]);
   if (early) cuda.copy_to_host(call.host_ids, ordered, early * 8, ring.streams[0]);
   cuda.record(ring.all_ids, ring.streams[0]);
@@ -105,7 +118,7 @@ i64 share(const Call& call, GatherArgs args) {
     const int slot = turn % kSlots;
     cuda.wait_for_event(ring.sent[slot]);
     // Pieces shrink as the two sides close in, so that both finish together.
-    const i64 length = std::min(most, (end - mailbox.reached) / 2);
+    const i64 length = std::min(most, (end - std::max<i64>(+mailbox.reached, mailbox.hit_count)) / 2);
     if (length < std::min(most, kLeastPieceRows)) break;
     const i64 start = end - length;
     if (start < early && early <= end) cuda.wait_for_event(ring.all_ids);
@@ -115,9 +128,10 @@ i64 share(const Call& call, GatherArgs args) {
     // A bad id is left for the kernel to report.
     if (fs_gather(&rows) >= 0 || mailbox.reached >= end) break;
     mailbox.claimed = call.count - start;
+    GatherArgs staged = {reinterpret_cast<u64>(buffer), length, nullptr, 0, args.positions + start, length, call.out};
+    staged.scales = call.scales;
     const Handle side = ring.streams[(turn + 1) % 2];
-    launch_gather(call, kStagedBlocks, side,
-                  {reinterpret_cast<u64>(buffer), length, nullptr, 0, args.positions + start, length, call.out});
+    launch_gather(call, 2 * call.blocks, side, staged);
     cuda.record(ring.sent[slot], side);
     end = start;
   }
@@ -127,6 +141,8 @@ i64 share(const Call& call, GatherArgs args) {
 i64 run(const Call& call) {
   const InContext context(call.context);
   GatherArgs args = {call.table, call.rows, call.ids, call.id_bytes, nullptr, call.count, call.out, call.fault, call.mark};
+  args.scales = call.scales;
+  args.cache = call.cache;
   if (call.buckets) order(call, args);
   if (!call.ring) {
     launch_gather(call, call.blocks, call.stream, args);
@@ -148,7 +164,7 @@ i64 run(const Call& call) {
 }  // namespace
 
 FS_EXPORT i64 fs_scratch_bytes(i64 count, i64 buckets) {
-  return sizeof(Control) + 4 * round_up(buckets, kBucketStep) + 12 * count;
+  return sizeof(Control) + 4 * (round_up(buckets, kBucketStep) + kHitBuckets) + 12 * count;
 }
 
 // This and fs_create_ring return a driver error as its negative.

@@ -4,14 +4,18 @@
 
 using namespace featstore;
 
-// Bad ids go to the first bucket, where the gather kernel meets and reports them.
-__device__ __forceinline__ u32* counter_of(const OrderArgs& args, i64 id) {
-  return args.counters + (max(row_of(id, args.rows), 0ll) >> args.shift);
+// Bad ids count as row 0; the gather kernel reports them. Hits need no order, and are spread over
+// several buckets only so that they do not queue for one counter.
+__device__ __forceinline__ u32* counter_of(const OrderArgs& args, i64 id, i64 position) {
+  const i64 row = max(row_of(id, args.rows), 0ll);
+  if (!args.index) return args.counters + (row >> args.shift);
+  const bool hit = slot_of(args.index, row) >= 0;
+  return args.counters + (hit ? position % kHitBuckets : kHitBuckets + (row >> args.shift));
 }
 
 extern "C" __global__ void count_buckets(const OrderArgs args) {
   const i64 index = static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (index < args.count) atomicAdd(counter_of(args, id_at(args.ids, args.id_bytes, index)), 1u);
+  if (index < args.count) atomicAdd(counter_of(args, id_at(args.ids, args.id_bytes, index), index), 1u);
 }
 
 __device__ __forceinline__ u32 warp_inclusive_sum(u32 value) {
@@ -46,7 +50,7 @@ extern "C" __global__ void place_ids(const OrderArgs args) {
   const i64 index = static_cast<i64>(blockIdx.x) * blockDim.x + threadIdx.x;
   if (index >= args.count) return;
   const i64 id = id_at(args.ids, args.id_bytes, index);
-  const u32 place = atomicAdd(counter_of(args, id), 1u);
+  const u32 place = atomicAdd(counter_of(args, id, index), 1u);
   args.ordered[place] = id;
   args.positions[place] = index;
 }

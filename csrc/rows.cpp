@@ -17,27 +17,32 @@ constexpr i64 kCacheLine = 64;
 constexpr i64 kHugePage = 2 << 20;
 constexpr i64 kMappedBytes = 32 << 20;  // malloc reuses no block of this size
 
-using Move = void (*)(char* to, const char* from, i64 bytes);
+using Cast = void (*)(char* to, const char* from, i64 bytes, const Scale* scales);
 
 template <class From, class To>
-void cast_row(char* __restrict to, const char* __restrict from, i64 bytes) {
+void cast_row(char* __restrict to, const char* __restrict from, i64 bytes, const Scale* __restrict scales) {
   const i64 count = bytes / sizeof(From);
   for (i64 i = 0; i < count; ++i) {
-    reinterpret_cast<To*>(to)[i] = convert<To>(reinterpret_cast<const From*>(from)[i]);
+    const From value = reinterpret_cast<const From*>(from)[i];
+    if constexpr (kScaled<From>) {
+      reinterpret_cast<To*>(to)[i] = decode<To>(value, scales[i]);
+    } else {
+      reinterpret_cast<To*>(to)[i] = convert<To>(value);
+    }
   }
 }
 
 template <class From>
-Move cast_from(i64 to) {
+Cast cast_from(i64 to) {
 #define FS_CASE(To) cast_row<From, To>,
-  static constexpr Move casts[] = {FS_CAST_TYPES(FS_CASE)};
+  static constexpr Cast casts[] = {FS_CAST_TYPES(FS_CASE)};
 #undef FS_CASE
   return casts[to];
 }
 
-Move find_cast(i64 from, i64 to) {
+Cast find_cast(i64 from, i64 to) {
 #define FS_CASE(From) cast_from<From>,
-  static constexpr Move (*sources[])(i64) = {FS_CAST_TYPES(FS_CASE)};
+  static constexpr Cast (*sources[])(i64) = {FS_CAST_TYPES(FS_CASE) FS_SCALED_TYPES(FS_CASE)};
 #undef FS_CASE
   return sources[from](to);
 }
@@ -70,7 +75,11 @@ struct CopyFixed {
 
 template <class Id>
 void gather_range(const RowArgs& args, i64 begin, i64 end) {
-  if (args.from != args.to) return gather_range<Id>(args, begin, end, find_cast(args.from, args.to));
+  if (args.from != args.to) {
+    const Cast cast = find_cast(args.from, args.to);
+    return gather_range<Id>(args, begin, end,
+                            [&](char* to, const char* from, i64 bytes) { cast(to, from, bytes, args.scales); });
+  }
   switch (args.row_bytes) {
     case 1: return gather_range<Id>(args, begin, end, CopyFixed<1>());
     case 2: return gather_range<Id>(args, begin, end, CopyFixed<2>());
@@ -158,7 +167,7 @@ FS_EXPORT i64 fs_scatter(const RowArgs* args) {
     for (i64 i = 0; i < args->count; ++i) {
       const i64 row = row_of(id_at(args->ids, args->id_bytes, i), args->rows);
       const u32 hash = static_cast<u32>(row >> 3) * 0x9e3779b1u;
-      if ((hash * owners) >> 32 != owner) continue;
+      if (row < 0 || (hash * owners) >> 32 != owner) continue;
       memcpy(args->table + row * args->row_bytes, args->batch + i * args->batch_row_bytes, args->row_bytes);
     }
   });

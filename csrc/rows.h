@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common.h"
+#include "convert.h"
 
 namespace featstore {
 
@@ -14,9 +14,10 @@ struct RowArgs {
   i64 count;
   char* batch;  // the output of a gather, or the values of a scatter
   i64 batch_row_bytes;
-  i64 from, to;  // places in FS_CAST_TYPES; equal for a plain copy
+  i64 from, to;  // places in FS_CAST_TYPES and FS_SCALED_TYPES; equal for a plain copy
   i64 threads;
   i64 fresh;  // whether the batch is newly allocated
+  const Scale* scales;
 };
 
 FS_EXPORT i64 fs_gather(const RowArgs* args);

@@ -5,6 +5,17 @@ import pytest
 import torch
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rmm", action="store_true", help="run with RMM as torch's allocator")
+
+
+def pytest_configure(config):
+    if config.getoption("--rmm"):
+        import featstore
+
+        featstore.memory.use_rmm(pool="2GiB")
+
+
 def pytest_collection_modifyitems(items):
     count = torch.cuda.device_count()
     for item in items:

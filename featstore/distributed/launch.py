@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 
 from featstore.distributed import parcel, worker
 from featstore.distributed.worker import Failure, Files
+from featstore.memory import memfd
 from featstore.runtime import cgroups, devices
 
 Result = TypeVar("Result")
@@ -92,7 +93,7 @@ def launch(fn: Callable[..., Result], *args: Any, workers: int | None = None) ->
 
 
 def _memory_file(cleanup: contextlib.ExitStack) -> int:
-    fd = os.memfd_create("featstore-launch")
+    fd = memfd.create("featstore-launch")
     cleanup.callback(os.close, fd)
     return fd
 
@@ -181,6 +182,8 @@ def _stop(children: list[_Child]) -> None:
     started = [child.process for child in children if child.process.pid is not None]
     try:
         for process in started:
+            if process.is_alive():
+                worker.stop_children(process.pid)
             process.terminate()
         deadline = time.monotonic() + _TERM_SECONDS
         while time.monotonic() < deadline and any(process.is_alive() for process in started):

@@ -1,5 +1,6 @@
 """Pickling for `launch`: arguments with shared memory by handle, and results by value."""
 
+import inspect
 import io
 import os
 import pickle
@@ -13,6 +14,15 @@ import torch
 
 from featstore.runtime import devices
 
+# torch pickles these types but cannot load them, so they travel as others of their size.
+_SIGNED = {
+    torch.uint16: torch.int16,
+    torch.uint32: torch.int32,
+    torch.uint64: torch.int64,
+    torch.float8_e4m3fn: torch.int8,
+    torch.float8_e5m2: torch.int8,
+}
+
 
 def _in_script(obj: Any) -> bool:
     """Whether `obj` is at the top of a main script, which each worker imports again."""
@@ -23,7 +33,22 @@ def _in_script(obj: Any) -> bool:
         and getattr(main, obj.__qualname__, None) is obj
         and os.path.isfile(getattr(main, "__file__", ""))
         and spec_name.rpartition(".")[2] != "__main__"
+        and not _is_indented(obj)
     )
+
+
+def _is_indented(obj: Any) -> bool:
+    """Such a definition may be under the main guard, which workers do not run."""
+    try:
+        return inspect.getsourcelines(obj)[0][0][0].isspace()
+    except (OSError, TypeError):
+        return False
+
+
+def _reduce_by_value(tensor: torch.Tensor) -> Any:
+    if tensor.layout == torch.strided and tensor.dtype in _SIGNED:
+        return torch.Tensor.view, (tensor.view(_SIGNED[tensor.dtype]), tensor.dtype)
+    return tensor.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
 
 
 def _shared_tensor(
@@ -56,6 +81,7 @@ class _ArgumentPickler(_Pickler):
             if obj.is_cpu and obj.is_shared() and not (obj.is_conj() or obj.is_neg()):
                 layout = (obj.storage_offset(), obj.shape, obj.stride())
                 return _shared_tensor, (obj.untyped_storage(), obj.dtype, layout, obj.requires_grad)
+            return _reduce_by_value(obj)
         # torch's own reducers would move private tensors into /dev/shm, which may be tiny.
         if isinstance(obj, torch.Tensor | torch.TypedStorage):
             return None
@@ -71,7 +97,7 @@ class _ResultPickler(_Pickler):
             moved = obj.detach().cpu()
             if moved.layout == torch.strided and moved.untyped_storage().nbytes() > moved.nbytes:
                 moved = moved.clone()  # a slice would bring all of its table along
-            return moved.__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+            return _reduce_by_value(moved)
         return None
 
 

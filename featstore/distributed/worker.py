@@ -1,7 +1,9 @@
 """What happens inside a process that `launch` has spawned."""
 
+import contextlib
 import ctypes
 import faulthandler
+import importlib.util
 import os
 import pickle
 import signal
@@ -9,12 +11,14 @@ import sys
 import time
 import traceback
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
 from featstore.distributed import parcel
+from featstore.memory import budgets
 from featstore.runtime import devices, placement
 
 _PR_SET_PDEATHSIG = 1
@@ -68,6 +72,7 @@ def main(rank: int, world_size: int, parent: int, files: Files) -> None:
     _die_with(parent)
     # Ctrl-C reaches the whole process group. The parent answers it, and stops the workers.
     signal.signal(signal.SIGINT, lambda *_: None)
+    os.register_at_fork(after_in_child=_heed_interrupts)
     faulthandler.enable(files.crash)
     try:
         worker = _join(rank, world_size, files.rendezvous)
@@ -79,16 +84,29 @@ def main(rank: int, world_size: int, parent: int, files: Files) -> None:
             if request.code:
                 raise
             result = None
-        if worker.device.type == "cuda":
+        if torch.cuda.is_initialized():
             torch.cuda.synchronize(worker.device)
         write_file(files.outcome, parcel.dump_result((result,)))
     except BaseException as error:
         write_file(files.outcome, pickle.dumps(_describe(error)))
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
+        stop_children(os.getpid())
         os._exit(1)  # an orderly exit could wait for ever on the other ranks
     if dist.is_initialized():
         dist.destroy_process_group()
+
+
+def stop_children(pid: int | None) -> None:
+    """End what a worker has started, since a worker that is stopped does not clean up."""
+    for status in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if int(status.read_text().rpartition(")")[2].split()[1]) == pid:
+                os.kill(int(status.parent.name), signal.SIGKILL)
+
+
+def _heed_interrupts() -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _die_with(parent: int) -> None:
@@ -110,15 +128,27 @@ def _join(rank: int, world_size: int, rendezvous: int) -> Worker:
     device = devices.CPU if own is None else torch.device("cuda", own)
     options: dict[str, Any] = {}
     backend = backend_for(world_size, count)
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        if backend == "nccl":
+    if own is not None:
+        # Once torch has started CUDA its allocator is fixed, so where `use_rmm` could be called,
+        # starting is left to the launched function.
+        start_torch = importlib.util.find_spec("rmm") is None
+        devices.choose(own, start_torch)
+        if start_torch and backend == "nccl":
             options["device_id"] = device
     # Meeting in a file needs no port, where torch's TCP store listens on every interface.
     store = dist.FileStore(f"/proc/self/fd/{rendezvous}", world_size)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, **options)
-    dist.barrier()  # no rank may finish and hang up while another still connects
+    _meet(store, "connected", rank, world_size)  # no rank may hang up while another connects
+    if own is not None and gpus.count(own) > 1:
+        budgets.share_card(own, gpus.count(own))
+    _meet(store, "measured", rank, world_size)
     return Worker(rank, world_size, device)
+
+
+def _meet(store: Any, name: str, rank: int, world_size: int) -> None:
+    """A barrier that, unlike NCCL's, does not start CUDA."""
+    store.set(f"{name}/{rank}", "")
+    store.wait([f"{name}/{other}" for other in range(world_size)])
 
 
 def _describe(error: BaseException) -> Failure:

@@ -8,12 +8,12 @@ from collections.abc import Callable
 
 import torch
 
-from featstore.kernels.dtypes import CAST_TYPES
+from featstore.kernels.dtypes import CAST_TYPES, SCALED_TYPES
 from featstore.kernels.native import library
 from featstore.kernels.rows import BadId, Rows
 
 _CODES = {dtype: code for code, dtype in enumerate(CAST_TYPES)}
-_pack = struct.Struct("12q").pack  # `RowArgs` in csrc/rows.h
+_pack = struct.Struct("13q").pack  # `RowArgs` in csrc/rows.h
 
 
 def _run(
@@ -25,7 +25,7 @@ def _run(
     fresh: bool = False,
 ) -> None:
     where = (ids.data_ptr(), ids.element_size(), ids.numel())
-    position = function(_pack(*rows[:3], *where, *batch, max(1, threads), fresh))
+    position = function(_pack(*rows[:3], *where, *batch, max(1, threads), fresh, rows.scales))
     if position >= 0:
         raise BadId(int(ids.view(-1)[position]), position)
 
@@ -38,7 +38,10 @@ def gather(
     rows: Rows, ids: torch.Tensor, out: int, dtype: torch.dtype, threads: int, fresh: bool = False
 ) -> None:
     """Copy the rows `ids` to the address `out`, cast to `dtype`. `fresh`: it is a new buffer."""
-    if dtype is rows.dtype:
+    if rows.decoded is not None:
+        source = len(_CODES) + SCALED_TYPES.index(rows.decoded)
+        batch = (out, rows.bytes_as(dtype), source, _CODES[dtype])
+    elif dtype is rows.dtype:
         batch = (out, rows.row_bytes, 0, 0)
     else:
         batch = (out, rows.bytes_as(dtype), _CODES[rows.dtype], _CODES[dtype])

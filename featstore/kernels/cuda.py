@@ -1,5 +1,6 @@
 """Launches the CUDA kernels. Tensors are contiguous, and on the GPU that is named."""
 
+import ctypes
 import functools
 import math
 import struct
@@ -11,6 +12,8 @@ from featstore.kernels import nvrtc
 from featstore.kernels.dtypes import CAST_TYPES
 from featstore.kernels.native import library
 from featstore.kernels.rows import Rows
+from featstore.memory import pins
+from featstore.runtime import gpu_memory
 from featstore.runtime.driver import get_driver
 
 Macros = tuple[tuple[str, object], ...]
@@ -19,7 +22,7 @@ MAX_IDS = 1 << 26  # in one launch; positions have 32 bits, and ordering takes 1
 _BLOCK = 1024
 _ORDER_KERNELS = ("count_buckets", "scan_buckets", "place_ids")
 
-_pack_call = struct.Struct("22q").pack  # `Call` in csrc/launch.cpp
+_pack_call = struct.Struct("28q").pack  # `Call` in csrc/launch.cpp
 _pack_scatter = struct.Struct("6q").pack
 
 
@@ -37,11 +40,13 @@ def _function(device: int, source: str, name: str, macros: Macros = ()) -> Any:
 def gather_macros(rows: Rows, dtype: torch.dtype, out_address: int) -> Macros:
     """Specialise csrc/gather.cu for a row shape, a cast and the alignment of both sides."""
     align = math.gcd(rows.address, rows.row_bytes, 128)
-    if dtype == rows.dtype:
+    if dtype == rows.dtype and rows.decoded is None:
         piece = math.gcd(align, out_address, 16)
         source = target = f"u{8 * min(piece, 4)}"
     else:
         source, target = CAST_TYPES[rows.dtype], CAST_TYPES[dtype]
+        if rows.decoded is not None:
+            source = f"q8<{CAST_TYPES[rows.decoded]}>"
         piece = min(align, 16)
         while out_address % min(16, piece // rows.dtype.itemsize * dtype.itemsize):
             piece //= 2
@@ -57,9 +62,34 @@ def gather_macros(rows: Rows, dtype: torch.dtype, out_address: int) -> Macros:
 class Plan(NamedTuple):
     """How a gather runs."""
 
-    blocks: int
+    blocks: int  # 0: the whole chip
     buckets: int = 0  # order the ids into at most so many parts of the table; 0: as they come
     threads: int = 0  # CPU threads that share an ordered gather
+
+
+class CacheArgs(NamedTuple):
+    """Addresses that csrc/arguments.h explains."""
+
+    rows: int = 0
+    words: int = 0
+    hits: int = 0
+    stamp: int = 0
+    filled: int = 0
+
+
+class Ids(NamedTuple):
+    """Ids that the GPU can address."""
+
+    address: int
+    itemsize: int
+    length: int
+
+    @classmethod
+    def of(cls, ids: torch.Tensor) -> "Ids":
+        return cls(ids.data_ptr(), ids.element_size(), ids.numel())
+
+
+NO_CACHE = CacheArgs()
 
 
 class Ring:
@@ -78,6 +108,11 @@ class Gather:
     def __init__(self, device: int, rows: Rows, dtype: torch.dtype, out_address: int) -> None:
         self._device = torch.device("cuda", device)
         self._driver = get_driver()
+        self._scales = None
+        if rows.decoded is not None:
+            host = (ctypes.c_char * (8 * rows.row_bytes)).from_address(rows.scales)
+            self._scales = torch.frombuffer(host, dtype=torch.uint8).to(self._device)
+            pins.retire_with(self, device, self._scales)
         self._handles = (
             self._driver.context(device),
             int(_function(device, "gather.cu", "gather", gather_macros(rows, dtype, out_address))),
@@ -87,31 +122,32 @@ class Gather:
     def run(
         self,
         rows: Rows,
-        ids: torch.Tensor,
+        ids: Ids,
         out: int,
         plan: Plan,
         fault: tuple[int, int],
         wait: bool,
+        cache: CacheArgs = NO_CACHE,
         ring: Ring | None = None,
+        graph_memory: list[object] | None = None,
     ) -> int:
         """Gather on the current stream, and return how many rows CPU threads delivered.
 
         `fault` is the address at which to report a bad id, and the mark to add to its position.
-        A plan with threads needs `ring`, and always waits.
+        A plan with threads needs `ring`, and always waits. While a CUDA graph is captured,
+        `graph_memory` takes what its replays will need.
         """
-        length, scratch, host_ids = ids.numel(), None, None
+        length, scratch, host_ids = ids.length, None, None
         if plan.buckets:
             nbytes = library().fs_scratch_bytes(length, plan.buckets)
-            scratch = torch.empty(nbytes, dtype=torch.uint8, device=self._device)
+            scratch = gpu_memory.empty((nbytes,), torch.uint8, self._device, graph_memory)
         if ring is not None:
             host_ids = torch.empty(length, dtype=torch.int64, device="cpu", pin_memory=True)
         call = _pack_call(
             *self._handles,
             current_stream(self._device.index),
             *rows[:3],
-            ids.data_ptr(),
-            ids.element_size(),
-            length,
+            *ids,
             out,
             *fault,
             *plan,
@@ -119,6 +155,8 @@ class Gather:
             0 if scratch is None else scratch.data_ptr(),
             0 if ring is None else ring.handle,
             0 if host_ids is None else host_ids.data_ptr(),
+            0 if self._scales is None else self._scales.data_ptr(),
+            *cache,
         )
         return self._driver.checked("the gather", library().fs_run_gather(call))
 

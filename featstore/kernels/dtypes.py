@@ -19,6 +19,9 @@ CAST_TYPES = {
     torch.float64: "f64",
 }
 
+# What scaled int8 can stand for, in the order of FS_SCALED_TYPES.
+SCALED_TYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
 
 def check_cast(source: torch.dtype, target: object) -> None:
     if not isinstance(target, torch.dtype):

@@ -11,7 +11,9 @@ class Rows(NamedTuple):
     address: int
     length: int
     row_bytes: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # as stored
+    decoded: torch.dtype | None = None  # what the bytes stand for, if they are scaled codes
+    scales: int = 0  # the host address of their `Scale`s
 
     def bytes_as(self, dtype: torch.dtype) -> int:
         """The size of a row that has been cast to `dtype`."""

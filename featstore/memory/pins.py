@@ -8,6 +8,7 @@ import collections
 import contextlib
 import os
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Protocol
@@ -92,6 +93,10 @@ class Registry:
         self._released.append(lease)
         self._drain()
 
+    def catch_up(self) -> None:
+        """Finish the releases that were put off, unless another thread is at it."""
+        self._drain()
+
     def flush(self) -> None:
         """Finish the releases that were put off, waiting for the lock if need be."""
         self._drain(wait=True)
@@ -161,6 +166,14 @@ def _gaps(lease: Lease) -> Iterator[tuple[int, int]]:
 
 
 registry = Registry()
+
+
+def retire_with(user: object, device: int, memory: object) -> None:
+    """Keep GPU memory until `user` has gone, and the kernels queued on any stream have run.
+
+    `record_stream` would not do: under RMM's allocator it has no effect.
+    """
+    weakref.finalize(user, registry.release, Lease(0, 0, memory, {device})).atexit = False
 
 
 def _forget_in_child() -> None:

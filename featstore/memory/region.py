@@ -22,6 +22,7 @@ class Region:
     # Held while the bytes are in use. Only memory that can move needs a real lock.
     guard: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
     shared = False
+    stamps: Any = None  # see stamps.py
 
     def __init__(self, address: int, nbytes: int, owner: object, writable: bool = True) -> None:
         self.address = address
@@ -79,7 +80,14 @@ class Region:
 
     def array(self, offset: int, nbytes: int) -> npt.NDArray[np.uint8]:
         """Some of the bytes, in place. The array keeps this region alive."""
-        return np.asarray(_Bytes(self, offset, nbytes, self.writable))
+        if not nbytes:
+            return np.empty(0, np.uint8)
+        holder = _Bytes(self, offset, nbytes, self.writable)
+        self._lend(holder)
+        return np.asarray(holder)
+
+    def _lend(self, holder: object) -> None:
+        """Note that `holder` knows the present address."""
 
     def tensor(self, offset: int, nbytes: int) -> torch.Tensor:
         """As `array`, but always writable, since torch has no read-only tensors."""

@@ -2,7 +2,6 @@
 
 import ctypes
 import errno
-import fcntl
 import mmap
 import os
 import weakref
@@ -10,11 +9,13 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import reduction
 from typing import Any
 
+from featstore.memory import memfd
 from featstore.memory.region import Region
 from featstore.runtime import cgroups, placement
 from featstore.runtime.messages import format_size
 
 HUGE_PAGE = 2 << 20
+TRAILER_BYTES = 8192  # at the end of every segment, for its stamps
 _TASK_BYTES = 32 * HUGE_PAGE
 _MAP_FIXED, _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 0x10, 23, 25
 _UNCHECKED_BYTES = 1 << 20  # too little to be worth reading the limits for
@@ -74,12 +75,9 @@ class Segment(Region):
                     f"{purpose} needs {format_size(nbytes)} of memory, "
                     f"but {bound} has only {format_size(available)} left"
                 )
-        fd = os.memfd_create("featstore", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = memfd.create("featstore")
         try:
-            os.fchmod(fd, 0o600)
-            os.ftruncate(fd, max(1, -(-nbytes // mmap.PAGESIZE)) * mmap.PAGESIZE)
-            # No process can cut the file short under another's mapping.
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+            memfd.fix_size(fd, -(-(nbytes + TRAILER_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE)
         except BaseException:
             os.close(fd)
             raise

@@ -17,7 +17,9 @@ import torch
 from featstore.memory.region import Region
 
 # `share_memory_()` and multiprocessing queues call these, which copy a storage and free its bytes.
-_MOVERS = ("_share_fd_cpu_", "_share_filename_cpu_")
+_TO_DESCRIPTOR, _TO_FILE = "_share_fd_cpu_", "_share_filename_cpu_"
+# The first calls the others under a lock of torch's, which must be taken after ours.
+_MOVERS = ("share_memory_", _TO_DESCRIPTOR, _TO_FILE)
 
 
 class StorageRegion(Region):
@@ -32,8 +34,7 @@ class StorageRegion(Region):
         super().__init__(storage.data_ptr(), storage.nbytes(), storage)
         self.storage = storage
         self.guard = threading.RLock()
-        # Showing a storage to NumPy makes `resize_` raise instead of moving it.
-        self.tensor(0, 0).numpy()
+        self._borrowers: weakref.WeakSet[object] = weakref.WeakSet()
         for name in _MOVERS:
             setattr(storage, name, _Mover(self, name))
         weakref.finalize(self, _remove_movers, storage).atexit = False
@@ -53,11 +54,32 @@ class StorageRegion(Region):
         empty = torch.empty(0, dtype=torch.uint8, device="cpu")
         return empty.set_(self.storage, offset, (nbytes,), (1,))
 
+    def _pin(self, device: int) -> None:
+        self._forbid_resizing()
+        super()._pin(device)
+
+    def _lend(self, holder: object) -> None:
+        self._forbid_resizing()
+        self._borrowers.add(holder)
+
+    def _forbid_resizing(self) -> None:
+        # `resize_` cannot be intercepted, but it raises on a storage that NumPy has seen.
+        self.tensor(0, 0).numpy()
+
+    def would_move(self, mover: str) -> bool:
+        if mover not in (_TO_DESCRIPTOR, _TO_FILE):
+            return False
+        try:
+            self.storage._get_shared_fd()  # type: ignore[attr-defined]
+        except RuntimeError:
+            return mover == _TO_DESCRIPTOR or not self.shared
+        return mover == _TO_FILE
+
     def before_move(self) -> None:
-        if any(work.writers or work.readers for work in self._work.values()):
+        if self._borrowers or any(work.writers or work.readers for work in self._work.values()):
             raise RuntimeError(
-                "this tensor cannot move to shared memory while an as_cuda() tensor or a CUDA "
-                "graph points into it. Call share_memory_() before wrapping it."
+                "this tensor cannot move to shared memory while np.asarray(u), u.as_cuda() or a "
+                "CUDA graph points into it. Call share_memory_() before wrapping it."
             )
         self.unpin()
 
@@ -66,6 +88,7 @@ class _Mover:
     def __init__(self, region: StorageRegion, name: str) -> None:
         self._region = weakref.ref(region)
         self._storage = weakref.ref(region.storage)
+        self._method_name = name
         self._method = getattr(torch.UntypedStorage, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +96,7 @@ class _Mover:
         if region is None:
             return self._method(self._storage(), *args, **kwargs)
         with region.guard:
-            if not region.shared:
+            if region.would_move(self._method_name):
                 region.before_move()
             return self._method(region.storage, *args, **kwargs)
 

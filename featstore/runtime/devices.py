@@ -3,10 +3,13 @@
 import torch
 
 from featstore.runtime import forks
+from featstore.runtime.driver import get_driver
 
 DeviceLike = torch.device | str | int
 
 CPU = torch.device("cpu")
+
+_chosen: int | None = None
 
 
 def gpu_count() -> int:
@@ -16,6 +19,9 @@ def gpu_count() -> int:
 
 def parse(device: DeviceLike) -> torch.device:
     """The CPU or an existing GPU. ``"cuda"`` keeps its open index."""
+    if not isinstance(device, torch.device | str | int):
+        hint = "; to cast rows, use u.gather(ids, dtype=...)" * isinstance(device, torch.dtype)
+        raise TypeError(f"a device is a torch.device, a name or an index, not {device!r}{hint}")
     parsed = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
     if parsed.type == "cpu":
         return CPU
@@ -34,16 +40,33 @@ def current() -> torch.device:
     """The current GPU, or the CPU where there is none."""
     if torch.cuda.is_initialized():
         return torch.device("cuda", torch.cuda.current_device())
-    return torch.device("cuda", 0) if gpu_count() else CPU
+    return torch.device("cuda", _chosen or 0) if gpu_count() else CPU
+
+
+def chosen() -> int | None:
+    """The GPU that `launch` gave this worker."""
+    return _chosen
+
+
+def choose(index: int, start_torch: bool) -> None:
+    global _chosen
+    _chosen = index
+    if start_torch:
+        torch.cuda.set_device(index)
+    else:
+        get_driver().make_current(index)
 
 
 def require_cuda() -> None:
     """Start CUDA in torch, or say why this process cannot."""
-    if torch.cuda.is_initialized():
-        return
+    if not torch.cuda.is_initialized():
+        refuse_bad_fork()
+        torch.cuda.init()
+
+
+def refuse_bad_fork() -> None:
     if forks.cuda_is_lost():
         raise RuntimeError(
             "this process was forked after CUDA had started, so it cannot use the GPU. Start it "
             "with the 'spawn' method, as featstore.launch does, or read on the CPU: u[cpu_ids]."
         )
-    torch.cuda.init()

@@ -44,7 +44,7 @@ class Driver:
         status, *results = getattr(self._cuda, name)(*args)
         if status:
             raise CudaError(f"{name} gave {status.name}")
-        return results[0] if results else None
+        return results[0] if len(results) == 1 else results
 
     def checked(self, action: str, result: int) -> int:
         """Pass on the result of native code, which returns a driver error as its negative."""
@@ -100,6 +100,14 @@ class Driver:
             )
         )
         return start + size
+
+    def make_current(self, device: int) -> None:
+        """Choose this thread's GPU without starting CUDA in torch, which then adopts it."""
+        self._call("cuCtxSetCurrent", self._cuda.CUcontext(self.context(device)))
+
+    def memory(self, device: int) -> tuple[int, int]:
+        free, total = self._call_on(device, "cuMemGetInfo")
+        return int(free), int(total)
 
     def synchronize(self, device: int) -> None:
         self._call_on(device, "cuCtxSynchronize")

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from featstore.runtime.messages import format_size
-from featstore.tensor import binding, inputs
+from featstore.tensor import binding, inputs, subclasses
+from featstore.tensor import storage as compact
 from featstore.tensor.binding import Binding
 from featstore.tensor.table import Table
 from featstore.tensor.unified import UnifiedTensor, check_threads
@@ -47,12 +48,31 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
         self._cpu_threads = check_threads(cpu_threads)
         self._views: dict[Key, UnifiedTensor] | None = {}
 
-    def add(self, key: Key, data: inputs.Data | UnifiedTensor) -> UnifiedTensor:
-        """Copy `data` into shared memory, once, as ``store[key] = data`` does."""
+    def add(
+        self, key: Key, data: inputs.Data | UnifiedTensor, storage: str | None = None
+    ) -> UnifiedTensor:
+        """Copy `data` into shared memory, once, as ``store[key] = data`` does.
+
+        Args:
+            key: Its name.
+            data: A tensor on any device, an array, or a view, whose storage type carries over.
+            storage: ``"float16"``, ``"bfloat16"`` or ``"int8"`` to keep floats in fewer bytes, with
+                some error. Reads still give `data`'s dtype.
+
+        Example:
+            >>> feat = FeatureStore().add("feat", torch.rand(100, 64), storage="int8")
+            >>> feat.dtype, feat.nbytes // feat.stored_bytes
+            (torch.float32, 4)
+        """
         self._check_new(key)
-        if isinstance(data, UnifiedTensor):
-            return self._put(key, data._open().clone(repr(key)))
-        return self._put(key, inputs.copy(data, repr(key)))
+        if not isinstance(data, UnifiedTensor):
+            dtype = inputs.element_type(data)
+            if compact.is_needed(storage, dtype):
+                return self._put(key, compact.encode(data, dtype, repr(key), storage))
+            return self._put(key, inputs.copy(data, repr(key)))
+        if storage != data.storage and compact.is_needed(storage, data.dtype):
+            return self._put(key, compact.encode(data.to("cpu"), data.dtype, repr(key), storage))
+        return self._put(key, data._open().clone(repr(key)))
 
     def empty(
         self, key: Key, shape: int | Iterable[int], dtype: torch.dtype = torch.float32
@@ -109,7 +129,7 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
         if self._views is None:
             return "FeatureStore(closed)"
         tables = (f"{key!r}: {tuple(u.shape)} {u.dtype}" for key, u in self._views.items())
-        size = format_size(sum(view.nbytes for view in self._views.values()))
+        size = format_size(sum(view.stored_bytes for view in self._views.values()))
         return f"FeatureStore({{{', '.join(tables)}}}, {size})"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -130,7 +150,11 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
     def _reduce(self, by_handle: bool) -> tuple[Any, ...]:
         record = Binding.for_handle if by_handle else Binding.for_pickle
         tables = [(key, u._open(), record(u._binding), u.cpu_threads) for key, u in self.items()]
-        return _load, ({"tables": tables, "cpu_threads": self._cpu_threads},)
+        recipe = _load, ({"tables": tables, "cpu_threads": self._cpu_threads},)
+        return subclasses.keep(recipe, self, FeatureStore, ("_views", "_cpu_threads"))
+
+    def __init_subclass__(cls) -> None:
+        reduction.register(cls, _by_handle)
 
     def _open(self) -> dict[Key, UnifiedTensor]:
         if self._views is None:
@@ -155,4 +179,8 @@ def _load(state: dict[str, Any]) -> FeatureStore:
     return store
 
 
-reduction.register(FeatureStore, lambda store: store._reduce(by_handle=True))
+def _by_handle(store: FeatureStore) -> tuple[Any, ...]:
+    return store._reduce(by_handle=True)
+
+
+reduction.register(FeatureStore, _by_handle)

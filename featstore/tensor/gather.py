@@ -1,109 +1,206 @@
-"""The one gather path. Every read of rows by id comes through `to_cpu` or `to_gpu`."""
+"""The one gather path: look up the cache, order the misses, fetch them, decode."""
+
+from typing import NamedTuple
 
 import torch
 
 from featstore.kernels import cpu, cuda
 from featstore.kernels.rows import BadId, Rows
-from featstore.tensor import faults, staging
+from featstore.memory import pins
+from featstore.memory.region import Region
+from featstore.runtime import devices, forks, gpu_memory, placement
+from featstore.tensor import cache, faults, plan, staging
 from featstore.tensor.faults import FaultSlot
 from featstore.tensor.route import Route, route_of
+from featstore.tensor.stats import Stats
 from featstore.tensor.table import Table
 
 CPU, KERNEL, SHARED, STAGED = "cpu", "kernel", "kernel+threads", "staged"
 
 
-def to_cpu(table: Table, ids: torch.Tensor, out: torch.Tensor, threads: int, fresh: bool) -> str:
-    """Fill `out` from CPU ids. `fresh` says that it was allocated for this call."""
-    region = table.open()
-    with region.guard:
-        rows = table.rows(region)
-        region.settle()
-        try:
-            cpu.gather(rows, ids, out.data_ptr(), out.dtype, threads, fresh)
-        except BadId as bad:
-            raise table.out_of_range(bad.value, bad.position) from None
-    return CPU
+class Gatherer:
+    """One view's reads by id: its settings, its counts, and the errors that await it."""
 
+    def __init__(
+        self, table: Table, cpu_threads: int | None, request: cache.Request | None
+    ) -> None:
+        self.table = table
+        self.cpu_threads = cpu_threads
+        self.request = request
+        self._later: FaultSlot | None = None
+        self._paths: dict[str, int] = {}
+        self._path: str | None = None
+        self._loose_bytes = 0  # stored bytes read without going by row
+        self._graph_memory: list[object] = []  # what the replays of captured calls use
+        self._hits = 0
+        self._hit_counters: dict[int, torch.Tensor] = {}
 
-def to_gpu(
-    table: Table, ids: torch.Tensor, out: torch.Tensor, threads: int, later: FaultSlot | None
-) -> str:
-    """Fill `out` on the current stream, and return the path taken.
+    def threads(self) -> int:
+        share = placement.core_share()
+        return share if self.cpu_threads is None else min(share, self.cpu_threads)
 
-    Given `later`, the kernel is only queued, and reports a bad id there.
-    """
-    region, device = table.open(), out.get_device()
-    capturing = torch.cuda.is_current_stream_capturing()
-    if capturing and (later is None or not ids.is_cuda):
-        raise RuntimeError(
-            "a CUDA graph can capture only u.gather(ids, non_blocking=True), with ids on the GPU"
+    def count(self, path: str, rows: int, loose_bytes: int = 0) -> None:
+        self._path = path
+        self._paths[path] = self._paths.get(path, 0) + rows
+        self._loose_bytes += loose_bytes
+
+    def stats(self) -> Stats:
+        table, rows, hits, held = self.table, sum(self._paths.values()), self._hits, []
+        if not forks.cuda_is_lost():
+            for device, counter in self._hit_counters.items():
+                torch.cuda.synchronize(device)
+                hits += int(counter)
+        if self.request is not None:
+            held = [built for built in table.caches.get(self.request, {}).values() if built]
+        stored = rows * table.row_bytes + self._loose_bytes
+        host_bytes = stored - hits * table.row_bytes
+        return Stats(
+            rows=rows,
+            cache_hits=hits,
+            host_bytes=host_bytes,
+            path=self._path,
+            paths=dict(self._paths),
+            bytes_saved=stored // table.stored_dtype.itemsize * table.dtype.itemsize - host_bytes,
+            cached_rows=sum(built.length for built in held),
+            cache_bytes=sum(built.nbytes for built in held),
         )
-    with region.guard:
-        rows = table.rows(region)
-        try:
-            if not table.nbytes or not ids.numel():
-                # There are no bytes to read, yet the ids may be wrong.
-                if ids.numel() and (later is None or ids.is_cpu or not rows.length):
-                    cpu.check_ids(rows, ids.cpu(), threads)
-                return KERNEL
-            route = route_of(table, device)
-            kernel = route.kernel(region, rows, out.dtype, out.data_ptr())
-            if kernel is None:
-                region.settle()
-                staging.gather_alone(rows, ids.cpu(), out, threads)
-                return STAGED
-            if later is None:
-                return _gather_now(route, kernel, rows, ids, out, threads)
-            if ids.is_cpu:
-                cpu.check_ids(rows, ids, threads)
-            _run(route, kernel, rows, ids, out, 0, later, wait=False)
-            region.work(device).note(holder=later if capturing else None)
+
+    def raise_reported(self) -> None:
+        if self._later is not None:
+            try:
+                self._later.check()
+            except BadId as bad:
+                error = self.table.out_of_range(bad.value, bad.position)
+                raise IndexError(f"{error}; an earlier non-blocking gather gave zeros") from None
+
+    def to_cpu(
+        self, ids: torch.Tensor, dtype: torch.dtype, out: torch.Tensor | None
+    ) -> torch.Tensor:
+        table, region, fresh = self.table, self.table.open(), out is None
+        ids = ids.cpu()
+        if out is None:
+            out = torch.empty((*ids.shape, *table.shape[1:]), dtype=dtype, device=devices.CPU)
+        with region.guard:
+            rows = table.rows(region)
+            region.settle()
+            try:
+                cpu.gather(rows, ids, out.data_ptr(), dtype, self.threads(), fresh)
+            except BadId as bad:
+                raise table.out_of_range(bad.value, bad.position) from None
+        self.count(CPU, ids.numel())
+        return out
+
+    def to_gpu(
+        self,
+        ids: torch.Tensor,
+        device: torch.device,
+        dtype: torch.dtype,
+        out: torch.Tensor | None,
+        wait: bool,
+    ) -> torch.Tensor:
+        """Gather on the current stream. Unless told to wait, only queue the kernel."""
+        table, region = self.table, self.table.open()
+        devices.require_cuda()
+        capturing = torch.cuda.is_current_stream_capturing()
+        if capturing and (wait or not ids.is_cuda):
+            raise RuntimeError(
+                "a CUDA graph can capture only u.gather(cuda_ids, non_blocking=True)"
+            )
+        kept = self._graph_memory if capturing else None
+        if out is None:
+            out = gpu_memory.empty((*ids.shape, *table.shape[1:]), dtype, device, kept)
+        with region.guard:
+            try:
+                path = self._fill(region, _Call(table.rows(region), ids, out, wait, kept))
+            except BadId as bad:
+                raise table.out_of_range(bad.value, bad.position) from None
+        if not capturing:
+            self.count(path, ids.numel())
+        return out
+
+    def _fill(self, region: Region, call: "_Call") -> str:
+        rows, ids, out, wait, kept = call
+        table, device, threads = self.table, out.get_device(), self.threads()
+        if not table.nbytes or not ids.numel():
+            # There are no bytes to read, yet the ids may be wrong.
+            if ids.numel() and (wait or ids.is_cpu or not rows.length):
+                cpu.check_ids(rows, ids.cpu(), threads)
             return KERNEL
-        except BadId as bad:
-            raise table.out_of_range(bad.value, bad.position) from None
+        route = route_of(table, device)
+        kernel = route.kernel(region, rows, out.dtype, out.data_ptr())
+        if kernel is None:
+            region.settle()
+            staging.gather_alone(rows, ids.cpu(), out, threads)
+            return STAGED
+        if ids.is_cpu and not wait:
+            cpu.check_ids(rows, ids, threads)
+        held = self.request and cache.find(self.request, table, region, device)
+        cached = cuda.NO_CACHE
+        if held:
+            counter = 0 if held.whole or kept is not None else self._hit_counter(device)
+            cached = held.arguments(rows, counter, kept is not None)
+        if wait:
+            slot = faults.for_this_thread()
+            pins.registry.catch_up()
+        else:
+            slot = self._later = self._later or FaultSlot()
+        helped = _run(route, kernel, call, cached, slot, threads)
+        if not wait:
+            region.work(device).note(holder=None if kept is None else self)
+        else:
+            try:
+                slot.check()
+            except BadId:
+                self.count(KERNEL, ids.numel() if cached.hits else 0)  # as its hits were counted
+                cpu.check_ids(rows, ids.cpu(), threads)  # names the first; the kernel names any
+                raise
+        if held and held.whole and kept is None:
+            self._hits += ids.numel()
+        return SHARED if helped else KERNEL
+
+    def _hit_counter(self, device: int) -> int:
+        if device not in self._hit_counters:
+            counter = torch.zeros((), dtype=torch.int64, device=device)
+            torch.cuda.current_stream(device).synchronize()  # before any stream adds to it
+            pins.retire_with(self, device, counter)
+            self._hit_counters.setdefault(device, counter)
+        return self._hit_counters[device].data_ptr()
 
 
-def _gather_now(
-    route: Route,
-    kernel: cuda.Gather,
-    rows: Rows,
-    ids: torch.Tensor,
-    out: torch.Tensor,
-    threads: int,
-) -> str:
-    slot = faults.for_this_thread()
-    helped = _run(route, kernel, rows, ids, out, threads, slot, wait=True)
-    try:
-        slot.check()
-    except BadId:
-        cpu.check_ids(rows, ids.cpu(), threads)  # names the first, where the kernel names any
-        raise
-    return SHARED if helped else KERNEL
+class _Call(NamedTuple):
+    rows: Rows
+    ids: torch.Tensor
+    out: torch.Tensor
+    wait: bool
+    graph_memory: list[object] | None  # None unless a CUDA graph is being captured
 
 
 def _run(
     route: Route,
     kernel: cuda.Gather,
-    rows: Rows,
-    ids: torch.Tensor,
-    out: torch.Tensor,
-    threads: int,
+    call: _Call,
+    cached: cuda.CacheArgs,
     slot: FaultSlot,
-    wait: bool,
+    threads: int,
 ) -> int:
     """Return how many rows CPU threads delivered."""
+    rows, ids, out, wait, kept = call
     device, width, helped = out.get_device(), rows.bytes_as(out.dtype), 0
     parts = (ids,) if ids.numel() <= cuda.MAX_IDS else ids.view(-1).split(cuda.MAX_IDS)
     for index, part in enumerate(parts):
         if part.get_device() != device:
             part = part.to(device, non_blocking=True)
+        if cached.rows and not cached.words:
+            chosen = plan.ON_GPU
+        else:
+            chosen = plan.widen(route.plan(rows, part.numel(), threads, wait), rows, out.dtype)
         start = index * cuda.MAX_IDS
         target, fault = out.data_ptr() + start * width, slot.argument(start)
-        plan = route.plan(rows, part.numel(), threads, wait)
-        if plan.threads:
+        arguments = (rows, cuda.Ids.of(part), target, chosen, fault, wait, cached)
+        if chosen.threads:
             stage = staging.stage_of(device)
             with stage.lock:
-                helped += kernel.run(rows, part, target, plan, fault, wait, stage.ring)
+                helped += kernel.run(*arguments, ring=stage.ring)
         else:
-            kernel.run(rows, part, target, plan, fault, wait)
+            kernel.run(*arguments, graph_memory=kept)
     return helped

@@ -15,7 +15,7 @@ from featstore.tensor.table import Table
 Data = torch.Tensor | npt.NDArray[Any]
 
 
-def _element_type(data: object) -> torch.dtype:
+def element_type(data: object) -> torch.dtype:
     """Check that `data` can be a table, and return its dtype."""
     if not isinstance(data, torch.Tensor | np.ndarray):
         raise TypeError(
@@ -57,7 +57,7 @@ def _obstacle(data: Data) -> str | None:
 
 
 def wrap(data: Data) -> Table:
-    dtype = _element_type(data)
+    dtype = element_type(data)
     if obstacle := _obstacle(data):
         table = copy(data, "the table")
         warn(
@@ -72,7 +72,7 @@ def wrap(data: Data) -> Table:
 
 def copy(data: Data, label: str) -> Table:
     """Copy `data` once, whatever its layout or device, straight into shared memory."""
-    dtype = _element_type(data)
+    dtype = element_type(data)
     table = Table.allocate(data.shape, dtype, label)
     region = table.open()
     if not table.nbytes:

@@ -8,6 +8,7 @@ import torch
 
 from featstore.runtime import forks
 from featstore.runtime.devices import CPU
+from featstore.tensor import cupy_arrays
 from featstore.tensor.table import Table
 
 _ID_TYPES = (torch.int64, torch.int32)
@@ -95,6 +96,7 @@ def _row_ids(table: Table, index: torch.Tensor) -> torch.Tensor:
 
 def _as_index(table: Table, part: Any) -> Any:
     """One part of a key as an int, a slice, a bool, None, Ellipsis or a tensor."""
+    part = cupy_arrays.to_torch(part)
     if isinstance(part, torch.Tensor):
         return _checked(table, _on_known_device(part))
     if part is None or part is Ellipsis or isinstance(part, slice | bool):

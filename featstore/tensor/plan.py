@@ -19,6 +19,7 @@ from featstore.kernels.rows import Rows
 _BLOCKS, _SHARED_BLOCKS = 16, 8
 _LEAST_BUCKETS, _MOST_BUCKETS = 1 << 12, 1 << 16
 PLAIN = Plan(_BLOCKS)
+ON_GPU = Plan(0)
 
 _LINE = 128  # bytes in one request over the link
 _TRANSLATED = 64 << 10  # bytes that one translation covers
@@ -53,10 +54,11 @@ def measure(device: int, rows: Rows) -> Costs:
     """Time the kernel on this very memory. It takes a few milliseconds."""
     start = -(-rows.address // _LINE) * _LINE
     count = (rows.address + rows.length * rows.row_bytes - start) // _LINE
-    lines = Rows(start, count, _LINE, torch.uint8)
+    lines = Rows(start, count, _LINE, torch.int64)
     longest = 4 * _PROBE_LINES
-    out = torch.empty(longest * _LINE, dtype=torch.uint8, device=device)
-    kernel = cuda.Gather(device, lines, torch.uint8, out.data_ptr())
+    # Casting to bool keeps the output small.
+    out = torch.empty(longest * _LINE // 8, dtype=torch.bool, device=device)
+    kernel = cuda.Gather(device, lines, torch.bool, out.data_ptr())
     generator = np.random.default_rng(0)  # torch's own would disturb the user's random state
 
     def best_of_three(length: int, scattered: bool) -> float:
@@ -65,7 +67,7 @@ def measure(device: int, rows: Rows) -> Costs:
             drawn = generator.integers(count, size=length) if scattered else np.arange(length)
             ids = torch.from_numpy(drawn).to(device)
             begun = time.perf_counter()
-            kernel.run(lines, ids, out.data_ptr(), PLAIN, (0, 0), wait=True)
+            kernel.run(lines, cuda.Ids.of(ids), out.data_ptr(), PLAIN, (0, 0), wait=True)
             seconds.append(time.perf_counter() - begun)
         return min(seconds)
 
@@ -90,3 +92,12 @@ def choose(costs: Costs, rows: Rows, length: int, threads: int) -> Plan:
     if threads and alone > max(packed * _SHARE_RATIO, packed + _SHARE_FROM):
         return Plan(_SHARED_BLOCKS, buckets, threads)
     return Plan(_BLOCKS, buckets)
+
+
+def widen(chosen: Plan, rows: Rows, dtype: torch.dtype) -> Plan:
+    """Rows that grow as they are decoded need more blocks to write them at the link's pace."""
+    grows = dtype.itemsize > rows.dtype.itemsize
+    return chosen._replace(blocks=WIDEN * chosen.blocks) if grows else chosen
+
+
+WIDEN = 2

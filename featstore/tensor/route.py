@@ -52,7 +52,7 @@ class Route:
             self._warned = True
             warn(
                 f"{self._subject} {problem}. CPU threads will stage its rows for GPU "
-                f"{self._device}, which is slower and makes the host wait. {remedy}"
+                f"{self._device}, which is slower, uses no cache and makes the host wait. {remedy}"
             )
 
 

@@ -7,11 +7,14 @@ import torch
 
 from featstore.kernels import cpu, cuda
 from featstore.kernels.rows import BadId, Rows
+from featstore.memory import stamps
 from featstore.memory.region import Region
 from featstore.runtime import forks
-from featstore.tensor import keys
+from featstore.tensor import cupy_arrays, keys, storage
 from featstore.tensor.route import route_of
 from featstore.tensor.table import Table
+
+_MOST_ANNOUNCED = 1 << 14  # more ids than this touch nearly every stamp anyway
 
 
 def write(table: Table, selection: keys.Selection, values: Any, threads: int) -> None:
@@ -22,20 +25,59 @@ def write(table: Table, selection: keys.Selection, values: Any, threads: int) ->
         region.settle(to_write=True)
         if _overlaps(values, rows):
             values = values.clone()
+        where, rest = selection.rows, selection.rest
+        where, *parts = (
+            part.clone() if isinstance(part, torch.Tensor) and _overlaps(part, rows) else part
+            for part in (where, *rest)
+        )
+        rest = tuple(parts)
         try:
-            if selection.rows is None:
-                _write_general(table.tensor(region), selection.rest, values)
-            elif selection.rest:
-                ids = keys.expand(selection.rows).cpu()
-                cpu.check_ids(rows, ids, threads)
-                table.tensor(region)[(ids, *selection.rest)] = values.cpu()
+            if where is not None and (rest or table.storage):
+                cpu.check_ids(rows, keys.expand(where).cpu(), threads)
+            if where is not None and not rest:
+                if table.storage:
+                    values = _encode_rows(table, keys.expand(where), values)
+                _write_rows(table, region, where, values, threads)
             else:
-                _write_rows(table, region, selection.rows, values, threads)
+                key = rest if where is None else (keys.expand(where).cpu(), *rest)
+                _write_general(table, region, key, values.cpu())
         except BadId as bad:
             raise table.out_of_range(bad.value, bad.position) from None
+        except KeyboardInterrupt:
+            announce(table, None)  # some of it may have landed
+            raise
+        announce(table, where)
+
+
+def announce(table: Table, where: torch.Tensor | range | None) -> None:
+    """Tell the caches of every process that these rows, or any rows, have changed."""
+    region = table.open()
+    marks = stamps.of(region) if region.shared else region.stamps
+    if marks is None or not table.nbytes:
+        return
+    if isinstance(where, torch.Tensor) and where.numel() <= _MOST_ANNOUNCED:
+        rows = where.cpu().numpy().reshape(-1).astype(np.int64) % table.shape[0]
+        marks.mark(table.offset + rows * table.row_bytes, table.row_bytes)
+        return
+    span = where if isinstance(where, range) else range(table.shape[0])
+    if span:
+        first, last = sorted((span[0], span[-1]))
+        start = table.offset + first * table.row_bytes
+        marks.mark(np.array([start]), (last - first + 1) * table.row_bytes)
+
+
+def _encode_rows(table: Table, ids: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
+    shape = (*ids.shape, *table.shape[1:])
+    flat = _broadcast(values, shape).reshape(
+        ids.numel(), table.row_bytes // table.stored_dtype.itemsize
+    )
+    codes = torch.empty(flat.shape, dtype=table.stored_dtype, device=flat.device)
+    storage.encode_rows(table, flat, codes, lambda index: int(ids.view(-1)[index]) % table.shape[0])
+    return codes.view(shape)
 
 
 def _as_tensor(values: Any, dtype: torch.dtype) -> torch.Tensor:
+    values = cupy_arrays.to_torch(values)
     if isinstance(values, np.ndarray):
         values = torch.from_numpy(np.require(values, np.dtype(values.dtype.name), ("C", "A", "W")))
     if not isinstance(values, torch.Tensor):
@@ -56,10 +98,15 @@ def _overlaps(values: torch.Tensor, rows: Rows) -> bool:
     return start < rows.address + rows.length * rows.row_bytes and rows.address < end
 
 
-def _write_general(host: torch.Tensor, key: tuple[Any, ...], values: torch.Tensor) -> None:
-    if any(isinstance(part, torch.Tensor) for part in key):
+def _write_general(
+    table: Table, region: Region, key: tuple[Any, ...], values: torch.Tensor
+) -> None:
+    host = table.tensor(region)
+    if table.storage:
+        values = storage.encode_elements(table, key, _broadcast(values, tuple(host[key].shape)))
+    elif any(isinstance(part, torch.Tensor) for part in key):
         host[key]  # torch checks indices as it writes; reading first finds a bad one in time
-    host[key] = values.cpu()
+    host[key] = values
 
 
 def _broadcast(values: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:

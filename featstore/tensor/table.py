@@ -2,6 +2,7 @@
 
 import math
 import operator
+import weakref
 from collections.abc import Iterable
 from multiprocessing import reduction
 from typing import Any
@@ -12,12 +13,28 @@ import torch
 
 from featstore.kernels import cpu
 from featstore.kernels.rows import Rows
+from featstore.memory import pins
 from featstore.memory.region import Region
 from featstore.memory.segment import Segment
 from featstore.runtime import placement
 
 _PICKLE_VERSION = 1
 _PICKLE_CHUNK = 1 << 28
+
+STORED_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "int8": torch.uint8}
+_SCALE_BYTES = 8
+
+
+def _layout(
+    shape: tuple[int, ...], dtype: torch.dtype, storage: str | None
+) -> tuple[torch.dtype, int, int]:
+    """The stored type, the bytes in a row, and the bytes in all: int8's scales follow its rows."""
+    stored = dtype if storage is None else STORED_DTYPES[storage]
+    row_bytes = math.prod(shape[1:]) * stored.itemsize
+    extent = shape[0] * row_bytes
+    if storage == "int8":
+        extent += -extent % _SCALE_BYTES + _SCALE_BYTES * row_bytes
+    return stored, row_bytes, extent
 
 
 class Table:
@@ -28,31 +45,40 @@ class Table:
         shape: tuple[int, ...],
         dtype: torch.dtype,
         label: str = "the table",
+        storage: str | None = None,
     ) -> None:
         self._region: Region | None = region
         self.offset = offset
         self.shape = shape
         self.dtype = dtype
         self.label = label  # how messages name it
-        self.row_bytes = math.prod(shape[1:]) * dtype.itemsize
+        self.storage = storage
+        self.stored_dtype, self.row_bytes, self.extent = _layout(shape, dtype, storage)
         self.nbytes = shape[0] * self.row_bytes
         self.routes: dict[int, Any] = {}  # what this process knows of reading it on each GPU
+        self.caches: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     @classmethod
     def allocate(
-        cls, shape: int | Iterable[int], dtype: torch.dtype, label: str = "the table"
+        cls,
+        shape: int | Iterable[int],
+        dtype: torch.dtype,
+        label: str = "the table",
+        storage: str | None = None,
     ) -> "Table":
         """A zeroed table in shared memory."""
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
+        if str(dtype).startswith(("torch.qint", "torch.quint")):
+            raise TypeError(f'a table cannot be {dtype}; for compact floats use storage="int8"')
         try:
             sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
         except TypeError:
             raise TypeError(f"shape must be a sequence of integers, not {shape!r}") from None
         if not sizes or min(sizes) < 0:
             raise ValueError(f"shape needs one or more sizes, none negative, not {sizes}")
-        segment = Segment.create(math.prod(sizes) * dtype.itemsize, label)
-        return cls(segment, 0, sizes, dtype, label)
+        segment = Segment.create(_layout(sizes, dtype, storage)[2], label)
+        return cls(segment, 0, sizes, dtype, label, storage)
 
     def open(self) -> Region:
         """The memory. Holding it keeps it valid, even if another thread closes the table."""
@@ -65,25 +91,38 @@ class Table:
         region, self._region = self._region, None
         if region is not None:
             region.settle(to_write=True)
+        self.routes.clear()
+        self.caches.clear()
+        pins.registry.flush()
 
     def alias(self) -> "Table":
         """The same bytes, to be closed separately."""
-        return Table(self.open(), self.offset, self.shape, self.dtype, self.label)
+        return Table(self.open(), self.offset, self.shape, self.dtype, self.label, self.storage)
 
     def rows(self, region: Region) -> Rows:
         """Where the rows are now. Valid while `region.guard` is held."""
         region.refresh()
-        return Rows(region.address + self.offset, self.shape[0], self.row_bytes, self.dtype)
+        start = region.address + self.offset
+        if self.storage != "int8":
+            return Rows(start, self.shape[0], self.row_bytes, self.stored_dtype)
+        scales = start + self.extent - _SCALE_BYTES * self.row_bytes
+        return Rows(start, self.shape[0], self.row_bytes, torch.uint8, self.dtype, scales)
+
+    def scales(self) -> torch.Tensor:
+        """The step and the low end of each int8 column, in place."""
+        nbytes = _SCALE_BYTES * self.row_bytes
+        raw = self.open().tensor(self.offset + self.extent - nbytes, nbytes)
+        return raw.view(torch.float32).view(-1, 2)
 
     def tensor(self, region: Region) -> torch.Tensor:
-        """The rows as a CPU tensor, in place."""
+        """The stored rows as a CPU tensor, in place."""
         if not self.nbytes:
-            return torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        return region.tensor(self.offset, self.nbytes).view(self.dtype).view(self.shape)
+            return torch.empty(self.shape, dtype=self.stored_dtype, device="cpu")
+        return region.tensor(self.offset, self.nbytes).view(self.stored_dtype).view(self.shape)
 
     def raw(self, region: Region) -> npt.NDArray[np.uint8]:
         region.refresh()
-        return region.array(self.offset, self.nbytes)
+        return region.array(self.offset, self.extent)
 
     def require_writable(self, action: str) -> Region:
         region = self.open()
@@ -92,6 +131,15 @@ class Table:
                 f"{self.label} is read-only, so {action}. Take a copy with u[:] or store[key] = u."
             )
         return region
+
+    def require_plain(self, name: str) -> Region:
+        """The memory, for handing out as a tensor."""
+        if self.storage is not None:
+            raise ValueError(
+                f"{self.label} is stored as {self.storage}, so {name} cannot show its {self.dtype} "
+                "values in place. u[:] gives a decoded copy."
+            )
+        return self.require_writable(f"a write through {name} would crash the process")
 
     def out_of_range(self, value: int, position: int | None = None) -> IndexError:
         where = "" if position is None else f" at position {position}"
@@ -103,11 +151,11 @@ class Table:
     def clone(self, label: str) -> "Table":
         """A copy in shared memory."""
         region = self.open()
-        table = Table.allocate(self.shape, self.dtype, label)
+        table = Table.allocate(self.shape, self.dtype, label, self.storage)
         with region.guard:
             source = self.rows(region).address
             region.settle()
-            cpu.copy(table.open().address, source, self.nbytes, placement.core_share())
+            cpu.copy(table.open().address, source, self.extent, placement.core_share())
         return table
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Table":
@@ -119,10 +167,10 @@ class Table:
             raw = self.raw(region)
             region.settle()
             # In pieces, as pickle protocols below 4 hold no single value of 4 GiB.
-            starts = range(0, self.nbytes, _PICKLE_CHUNK)
+            starts = range(0, self.extent, _PICKLE_CHUNK)
             chunks = [raw[start : start + _PICKLE_CHUNK].tobytes() for start in starts]
         name = str(self.dtype).removeprefix("torch.")
-        return _load, (_PICKLE_VERSION, self.shape, name, self.label, chunks)
+        return _load, (_PICKLE_VERSION, self.shape, name, self.label, self.storage, chunks)
 
 
 def _load(version: int, *fields: Any) -> Table:
@@ -132,13 +180,13 @@ def _load(version: int, *fields: Any) -> Table:
             f"this pickle has format version {version}, and this featstore reads up to "
             f"{_PICKLE_VERSION}; upgrade featstore"
         )
-    shape, name, label, chunks = fields
+    shape, name, label, storage, chunks = fields
     dtype = getattr(torch, name, None)
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"{label} holds torch.{name}, which torch {torch.__version__} lacks")
-    if sum(map(len, chunks)) != math.prod(shape) * dtype.itemsize:
+    if sum(map(len, chunks)) != _layout(shape, dtype, storage)[2]:
         raise ValueError(f"the pickle of {label} is damaged: its data does not fill {shape}")
-    table = Table.allocate(shape, dtype, label)
+    table = Table.allocate(shape, dtype, label, storage)
     raw, start = table.raw(table.open()), 0
     for chunk in chunks:
         raw[start : start + len(chunk)] = np.frombuffer(chunk, np.uint8)
@@ -153,7 +201,7 @@ def _by_handle(table: Table) -> tuple[Any, ...]:
             "a view of private memory has no handle to send to another process. Put the data in a "
             "FeatureStore with store[key] = x, or call x.share_memory_() before wrapping it."
         )
-    return Table, (region, table.offset, table.shape, table.dtype, table.label)
+    return Table, (region, table.offset, table.shape, table.dtype, table.label, table.storage)
 
 
 reduction.register(Table, _by_handle)

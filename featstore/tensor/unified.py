@@ -1,7 +1,9 @@
 """`UnifiedTensor`, the one table type."""
 
 import copy
-import dataclasses
+import math
+import numbers
+from collections.abc import Iterator
 from multiprocessing import reduction
 from typing import Any, NoReturn
 
@@ -12,10 +14,12 @@ import torch
 from featstore.kernels import cpu
 from featstore.kernels.dtypes import check_cast
 from featstore.kernels.rows import BadId
-from featstore.runtime import devices, forks, placement
-from featstore.tensor import binding, gather, inputs, keys, scatter
+from featstore.memory import budgets
+from featstore.runtime import devices, forks
+from featstore.tensor import binding, cache, cupy_arrays, inputs, keys, reads, scatter, subclasses
+from featstore.tensor import hotness as hot
 from featstore.tensor.binding import Binding
-from featstore.tensor.faults import FaultSlot
+from featstore.tensor.gather import Gatherer
 from featstore.tensor.route import PIN_REMEDY
 from featstore.tensor.stats import Stats
 from featstore.tensor.table import Table
@@ -63,18 +67,23 @@ class UnifiedTensor:
         table = input._open() if isinstance(input, UnifiedTensor) else inputs.wrap(input)
         self._start(table, bound, threads)
 
-    def _start(self, table: Table, bound: Binding, threads: int | None) -> None:
+    def _start(
+        self,
+        table: Table,
+        bound: Binding,
+        threads: int | None,
+        request: cache.Request | None = None,
+    ) -> None:
         self._table = table
         self._binding = bound
-        self._cpu_threads = threads
-        self._later: FaultSlot | None = None
-        self._paths: dict[str, int] = {}
-        self._stats = Stats(paths=self._paths)
+        self._gatherer = Gatherer(table, threads, request)
 
     @classmethod
-    def _of(cls, table: Table, bound: Binding, threads: int | None) -> "UnifiedTensor":
+    def _of(
+        cls, table: Table, bound: Binding, threads: int | None, request: cache.Request | None = None
+    ) -> "UnifiedTensor":
         view = cls.__new__(cls)
-        view._start(table, bound, threads)
+        view._start(table, bound, threads, request)
         return view
 
     @property
@@ -91,6 +100,17 @@ class UnifiedTensor:
 
     @property
     def nbytes(self) -> int:
+        """The size of the values in `dtype`, as a tensor's."""
+        return math.prod(self._table.shape) * self.dtype.itemsize
+
+    @property
+    def storage(self) -> str | None:
+        """The compact type that the values are stored as, or None."""
+        return self._table.storage
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of the rows as they are stored, in host memory and in a cache."""
         return self._table.nbytes
 
     @property
@@ -101,11 +121,11 @@ class UnifiedTensor:
     @property
     def cpu_threads(self) -> int | None:
         """The most threads that a call may use; None for this worker's share. It can be set."""
-        return self._cpu_threads
+        return self._gatherer.cpu_threads
 
     @cpu_threads.setter
     def cpu_threads(self, threads: int | None) -> None:
-        self._cpu_threads = check_threads(threads)
+        self._gatherer.cpu_threads = check_threads(threads)
 
     def __len__(self) -> int:
         return self._table.shape[0]
@@ -116,20 +136,17 @@ class UnifiedTensor:
 
     def __getitem__(self, key: Any) -> torch.Tensor:
         """A copy of ``input[key]``, on the key's device."""
-        table = self._open()
+        self._open()
         if keys.is_plain(key):
-            return self._gather(key, key.device, table.dtype, None, False)
-        rows, rest, device = keys.select(table, key)
-        if rows is None:
-            return self._index_host(rest).to(device)
-        if isinstance(rows, range) and rows.step == 1:
-            return self._copy_range(rows)
-        ids = keys.expand(rows)
-        found = self._gather(ids, device, table.dtype, None, False)
-        if not rest:
-            return found
-        with forks.torch_ops():
-            return found[(slice(None),) * ids.ndim + rest].contiguous()
+            found = reads.by_ids(self._gatherer, key)
+        elif cupy_arrays.is_cupy(first := key[0] if isinstance(key, tuple) and key else key):
+            with cupy_arrays.on_its_stream(first):
+                return cupy_arrays.from_torch(reads.by_key(self._gatherer, key))  # type: ignore[no-any-return]
+        else:
+            found = reads.by_key(self._gatherer, key)
+        if self._binding.device is None and found.is_cuda and found.device == devices.current():
+            self._bind()
+        return found
 
     def gather(
         self,
@@ -142,7 +159,7 @@ class UnifiedTensor:
         """The rows ``input[ids]``, on `device`, wherever the ids are.
 
         Args:
-            ids: Integers of any shape, or a mask over the rows.
+            ids: Integers of any shape, or a mask over the rows. CuPy ids give a CuPy array.
             out: A contiguous tensor on `device` to fill and return.
             dtype: The type to cast to as the rows are read. It defaults to that of `out`, and then
                 to the table's.
@@ -155,7 +172,10 @@ class UnifiedTensor:
             torch.Size([2, 8])
         """
         table = self._open()
-        ids = keys.as_ids(table, ids)
+        if not keys.is_plain(ids):
+            if cupy_arrays.is_cupy(ids):
+                return self._gather_for_cupy(ids, out, dtype, non_blocking)  # type: ignore[no-any-return]
+            ids = keys.as_ids(table, ids)
         if out is not None and not isinstance(out, torch.Tensor):
             raise TypeError(f"out must be a torch tensor, not {type(out).__name__}")
         if dtype is None:
@@ -164,29 +184,90 @@ class UnifiedTensor:
             check_cast(table.dtype, dtype)
         device = self._bind()
         if out is not None:
-            _check_out(table, ids, out, dtype, device)
-        return self._gather(ids, device, dtype, out, non_blocking)
+            reads.check_out(table, ids, out, dtype, device)
+            if not out.is_inference():  # so that autograd notices if it still needs the old values
+                torch.autograd.graph.increment_version(out)
+        if device == devices.CPU:
+            return self._gatherer.to_cpu(ids, dtype, out)
+        return self._gatherer.to_gpu(ids, device, dtype, out, not non_blocking)
+
+    def iter_chunks(
+        self, ids: Any = None, *, budget: budgets.Budget = "auto", dtype: torch.dtype | None = None
+    ) -> Iterator[torch.Tensor]:
+        """Gather the whole table, or a long list of ids, in order and in pieces.
+
+        Args:
+            ids: One-dimensional ids or a mask; None for every row.
+            budget: The memory on `device` for two pieces: the one in use and the next.
+            dtype: As for `gather`.
+
+        Example:
+            >>> u = UnifiedTensor(torch.ones(1000, 64))
+            >>> sum(int(rows.sum()) for rows in u.iter_chunks(budget="100KB"))
+            64000
+        """
+        table, parsed = self._open(), budgets.parse(budget)
+        check_cast(table.dtype, dtype := dtype or table.dtype)
+        convert = cupy_arrays.from_torch if cupy_arrays.is_cupy(ids) else lambda rows: rows
+        if ids is None:
+            ids = range(len(self))
+        elif (ids := keys.as_ids(table, ids)).ndim != 1:
+            raise ValueError(f"iter_chunks needs one-dimensional ids, not shape {tuple(ids.shape)}")
+        else:
+            try:  # now, and by its place in the whole list
+                cpu.check_ids(table.rows(table.open()), ids.cpu(), self._gatherer.threads())
+            except BadId as bad:
+                raise table.out_of_range(bad.value, bad.position) from None
+        step = reads.rows_per_piece(table, parsed, dtype, self._bind())
+        pieces = (keys.expand(ids[start : start + step]) for start in range(0, len(ids), step))
+        return (convert(self.gather(piece, dtype=dtype)) for piece in pieces)
 
     def __setitem__(self, key: Any, rows: Any) -> None:
         """Write rows from the CPU or a GPU. Of repeated ids, the last wins."""
         table = self._open()
         values = rows[:] if isinstance(rows, UnifiedTensor) else rows
-        scatter.write(table, keys.select(table, key), values, self._threads())
+        scatter.write(table, keys.select(table, key), values, self._gatherer.threads())
 
     def to(self, device: devices.DeviceLike | None) -> "UnifiedTensor":
         """Another view of the same bytes, which gathers to `device`."""
-        return UnifiedTensor(self, device, cpu_threads=self._cpu_threads)
+        return self._of(self._open(), Binding.to(device), self.cpu_threads, self._gatherer.request)
+
+    def cached(self, budget: budgets.Budget = "auto", hotness: Any = None) -> "UnifiedTensor":
+        """A view that keeps the hottest rows in GPU memory, from its first GPU read on.
+
+        Args:
+            budget: Bytes, a size such as ``"8GiB"``, a fraction of free GPU memory, or ``"auto"``.
+            hotness: A score for each row, such as its node's degree. It is needed unless the whole
+                table fits the budget.
+
+        Example:
+            >>> u = UnifiedTensor(torch.rand(10_000, 64)).cached("1MiB", torch.rand(10_000))
+            >>> u.gather([5, 7]).shape
+            torch.Size([2, 64])
+        """
+        table, parsed = self._open(), budgets.parse(budget)
+        request = cache.Request(parsed, None if hotness is None else hot.keep(table, hotness))
+        request.check(table, self.device)
+        return self._of(table, self._binding, self.cpu_threads, request)
+
+    def invalidate(self) -> None:
+        """Tell caches of writes through `host`, `as_cuda` or the wrapped tensor."""
+        table = self._open()
+        region = table.open()
+        with region.guard:
+            region.settle()
+            scatter.announce(table, None)
 
     def stats(self) -> Stats:
-        """What this view has read so far. Replays of a CUDA graph are not counted."""
-        self._raise_reported()
-        return dataclasses.replace(self._stats, paths=dict(self._paths))
+        """What this view has read so far. With a cache, it waits for the GPU's count of hits."""
+        self._gatherer.raise_reported()
+        return self._gatherer.stats()
 
     @property
     def host(self) -> torch.Tensor:
         """A CPU tensor over the stored bytes. It keeps them alive."""
         table = self._open()
-        region = table.require_writable("a write through .host would crash the process")
+        region = table.require_plain(".host")
         with region.guard:
             region.refresh()
             region.settle(to_write=True)
@@ -195,7 +276,7 @@ class UnifiedTensor:
     def as_cuda(self) -> torch.Tensor:
         """A CUDA tensor over the stored bytes, which stay in host memory. It keeps them alive."""
         table, device = self._open(), self._bind()
-        region = table.require_writable("a write through .as_cuda() would crash the process")
+        region = table.require_plain(".as_cuda()")
         if device.type != "cuda":
             raise RuntimeError("as_cuda() needs a view on a GPU, and this one is on the CPU")
         devices.require_cuda()
@@ -211,11 +292,13 @@ class UnifiedTensor:
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> npt.NDArray[Any]:
         table = self._open()
         name = str(table.dtype).removeprefix("torch.")
-        if not hasattr(np, name):  # bfloat16 and its kin, which float32 holds exactly
+        in_numpy = name == "bool" or hasattr(np, name)
+        if table.storage or not in_numpy:
             if copy is False:
-                raise ValueError(f"NumPy has no {name}, so this table cannot be shown in place")
-            with forks.torch_ops():
-                return np.asarray(self[:].float().numpy(), dtype)
+                raise ValueError(f"NumPy cannot show {table.storage or name} values without a copy")
+            with forks.torch_ops():  # float32 holds bfloat16 and its kin exactly
+                wide = torch.complex64 if table.dtype.is_complex else torch.float32
+                return np.asarray(self[:] if in_numpy else self[:].to(wide), dtype)
         region = table.open()
         with region.guard:
             array = table.raw(region).view(name).reshape(table.shape)
@@ -232,27 +315,43 @@ class UnifiedTensor:
         # torch would otherwise read a short view in ``y[u]`` as a tuple of indices.
         raise TypeError(_NOT_A_TENSOR)
 
+    def _refuse(self, other: object) -> NoReturn:
+        raise TypeError(_NOT_A_TENSOR)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __truediv__ = __rtruediv__ = __matmul__ = __rmatmul__ = _refuse
+    __lt__ = __le__ = __gt__ = __ge__ = _refuse
+
+    def __eq__(self, other: object) -> bool:
+        # A plain False for ``labels == 1`` would pass as a key, and select nothing.
+        if isinstance(other, numbers.Number | np.generic | np.ndarray | torch.Tensor):
+            raise TypeError(_NOT_A_TENSOR)
+        return self is other
+
+    __hash__ = object.__hash__
+
+    def __init_subclass__(cls) -> None:
+        reduction.register(cls, _by_handle)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load, (self._open(), self._binding.for_pickle(), self._cpu_threads)
+        return self._reduce(self._binding.for_pickle())
 
     def __copy__(self) -> "UnifiedTensor":
-        return self._of(self._open(), self._binding, self._cpu_threads)
+        return self._of(self._open(), self._binding, self.cpu_threads, self._gatherer.request)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "UnifiedTensor":
-        return self._of(copy.deepcopy(self._open(), memo), self._binding, self._cpu_threads)
+        table = copy.deepcopy(self._open(), memo)
+        return self._of(table, self._binding, self.cpu_threads, self._gatherer.request)
+
+    def _reduce(self, device: tuple[str | None, bool]) -> tuple[Any, ...]:
+        request = self._gatherer.request
+        recipe = _load, (self._open(), device, self.cpu_threads, request and request.state())
+        return subclasses.keep(recipe, self, UnifiedTensor, ("_table", "_binding", "_gatherer"))
 
     def _open(self) -> Table:
-        self._raise_reported()
+        self._gatherer.raise_reported()
         self._table.open()
         return self._table
-
-    def _raise_reported(self) -> None:
-        if self._later is not None:
-            try:
-                self._later.check()
-            except BadId as bad:
-                error = self._table.out_of_range(bad.value, bad.position)
-                raise IndexError(f"{error}; an earlier non-blocking gather gave zeros") from None
 
     def _bind(self) -> torch.device:
         device = self._binding.device
@@ -261,93 +360,30 @@ class UnifiedTensor:
             self._binding = Binding(device)
         return device
 
-    def _threads(self) -> int:
-        share = placement.core_share()
-        return share if self._cpu_threads is None else min(share, self._cpu_threads)
-
-    def _count(self, path: str, rows: int, nbytes: int) -> None:
-        self._stats.rows += rows
-        self._stats.host_bytes += nbytes
-        self._stats.path = path
-        self._paths[path] = self._paths.get(path, 0) + rows
-
-    def _gather(
-        self,
-        ids: torch.Tensor,
-        device: torch.device,
-        dtype: torch.dtype,
-        out: torch.Tensor | None,
-        non_blocking: bool,
-    ) -> torch.Tensor:
-        table, fresh, on_cpu = self._table, out is None, device == devices.CPU
-        if not on_cpu:
-            devices.require_cuda()
-            if self._binding.device is None and device == devices.current():
-                self._bind()
-        if out is None:
-            out = torch.empty((*ids.shape, *table.shape[1:]), dtype=dtype, device=device)
-        if on_cpu:
-            path = gather.to_cpu(table, ids.cpu(), out, self._threads(), fresh)
-        else:
-            if non_blocking and self._later is None:
-                self._later = FaultSlot()
-            later = self._later if non_blocking else None
-            path = gather.to_gpu(table, ids, out, self._threads(), later)
-        count = ids.numel()
-        self._count(path, count, count * table.row_bytes)
-        return out
-
-    def _copy_range(self, rows: range) -> torch.Tensor:
-        table, region = self._table, self._table.open()
-        out = torch.empty((len(rows), *table.shape[1:]), dtype=table.dtype, device=devices.CPU)
-        with region.guard:
-            start = table.rows(region).address + rows.start * table.row_bytes
-            region.settle()
-            cpu.copy(out.data_ptr(), start, out.nbytes, self._threads(), fresh=True)
-        self._count(gather.CPU, len(rows), out.nbytes)
-        return out
-
-    def _index_host(self, key: tuple[Any, ...]) -> torch.Tensor:
-        table, region = self._table, self._table.open()
-        with region.guard, forks.torch_ops():
-            region.refresh()
-            region.settle()
-            found = table.tensor(region)[key].clone(memory_format=torch.contiguous_format)
-        self._count(gather.CPU, 0, found.nbytes)
-        return found
+    def _gather_for_cupy(
+        self, ids: Any, out: Any, dtype: torch.dtype | None, non_blocking: bool
+    ) -> Any:
+        if cupy_arrays.is_cupy(out) and not out.flags.c_contiguous:
+            raise ValueError("out must be contiguous")
+        with cupy_arrays.on_its_stream(ids):
+            tensors = cupy_arrays.to_torch(ids), cupy_arrays.to_torch(out)
+            rows = self.gather(tensors[0], out=tensors[1], dtype=dtype, non_blocking=non_blocking)
+            return cupy_arrays.from_torch(rows) if out is None else out
 
 
-def _check_out(
-    table: Table, ids: torch.Tensor, out: torch.Tensor, dtype: torch.dtype, device: torch.device
-) -> None:
-    for name, actual, needed in (
-        ("shape", tuple(out.shape), (*ids.shape, *table.shape[1:])),
-        ("dtype", out.dtype, dtype),
-        ("device", out.device, device),
-    ):
-        if actual != needed:
-            raise ValueError(f"out has {name} {actual}, and the result has {name} {needed}")
-    if out.requires_grad or not out.is_contiguous() or out.is_conj() or out.is_neg():
-        raise ValueError("out must be a plain contiguous tensor that does not require grad")
-    region = table.open()
-    with region.guard:
-        address = table.rows(region).address
-    start, end = out.data_ptr(), out.data_ptr() + out.nbytes
-    for name, other, size in (
-        (table.label, address, table.nbytes),
-        ("ids", ids.data_ptr(), ids.nbytes),
-    ):
-        if max(start, other) < min(end, other + size):
-            raise ValueError(f"out shares memory with {name}")
-
-
-def _load(table: Table, device: tuple[str | None, bool], threads: int | None) -> UnifiedTensor:
+def _load(
+    table: Table,
+    device: tuple[str | None, bool],
+    threads: int | None,
+    cached: tuple[budgets.Budget, Table | None] | None,
+) -> UnifiedTensor:
     """Stored pickles name this function: keep its place and its arguments."""
-    return UnifiedTensor._of(table, binding.restore([device])[0], threads)
+    request = None if cached is None else cache.Request(*cached)
+    return UnifiedTensor._of(table, binding.restore([device])[0], threads, request)
 
 
 def _by_handle(view: UnifiedTensor) -> tuple[Any, ...]:
-    return _load, (view._open(), view._binding.for_handle(), view._cpu_threads)
+    return view._reduce(view._binding.for_handle())
 
 
 reduction.register(UnifiedTensor, _by_handle)

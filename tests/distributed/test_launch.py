@@ -169,6 +169,8 @@ def test_no_worker_outlives_its_parent(tmp_path, stop):
         """
         def linger(me):
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
+            if me.rank == 1 and sys.argv[1] == "ctrl-c" and os.fork() == 0:
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
             os.write(1, f"{os.getpid()}\\n".encode())
             time.sleep(200)
 
@@ -178,9 +180,11 @@ def test_no_worker_outlives_its_parent(tmp_path, stop):
         """,
     )
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, script], start_new_session=True, **pipes) as parent:
+    with subprocess.Popen(
+        [sys.executable, script, stop], start_new_session=True, **pipes
+    ) as parent:
         try:
-            pids = [int(parent.stdout.readline()) for _ in range(2)]
+            pids = [int(parent.stdout.readline()) for _ in range(2 + (stop == "ctrl-c"))]
             if stop == "ctrl-c":
                 os.killpg(parent.pid, signal.SIGINT)
                 assert parent.communicate(timeout=60)[1].count(b"KeyboardInterrupt") == 1
@@ -219,7 +223,12 @@ def test_a_scripts_classes_keep_their_names_in_workers(tmp_path):
             return pickle.loads(pickle.dumps(point))  # as a DataLoader in the worker would
 
         if __name__ == "__main__":
-            assert isinstance(fs.launch(work, Point(), workers=1)[0], Point)
+            def guarded(me, point, codes):
+                return work(me, point), codes
+
+            codes = torch.tensor([65535], dtype=torch.uint16)
+            ((point, returned),) = fs.launch(guarded, Point(), codes, workers=1)
+            assert isinstance(point, Point) and returned.tolist() == [65535]
         """,
     )
 

@@ -30,37 +30,57 @@ void check(const char* name, u64 table_offset, u64 out_offset) {
   ASAN_POISON_MEMORY_REGION(table_block, table_offset);
 
   Fault fault = {};
-  const GatherArgs args = {
-      reinterpret_cast<u64>(table), kRows, ids.data(), 8, positions.data(), count, out, &fault, 1000};
-  for (u64 slot = 0; slot < count * Rows::kSlots + 100u; ++slot) {
-    const auto item = Rows::locate(args, slot);
-    Rows::store(item, Rows::load(args, item));
-  }
+  GatherArgs args = {reinterpret_cast<u64>(table), kRows, ids.data(), 8, positions.data(), count, out, &fault, 1000};
+  std::vector<Scale> scales;
+  for (i64 column = 0; column < kWidth; ++column) scales.push_back({0.5f + column, -3.0f * column});
+  args.scales = scales.data();
+  const auto read = [&](From value, i64 column) {
+    if constexpr (kScaled<From>) return decode<To>(value, scales[column]); else return convert<To>(value);
+  };
+  u32 hits = 0;
+  const auto run = [&](const GatherArgs& call) {
+    for (u64 slot = 0; slot < call.count * Rows::kSlots + 100u; ++slot) {
+      const auto item = Rows::locate(call, 0, call.count, slot, call.cache.rows, hits);
+      Rows::store(call, item, Rows::load(call, item));
+    }
+  };
 
-  bool right = fault.id == kBad && fault.mark == 1000;
+  // Every third row comes from a cache.
+  constexpr i64 kCached = (kRows + 2) / 3;
+  char* cache = static_cast<char*>(aligned_alloc(128, (kCached * kRowBytes + 127) / 128 * 128));
+  IndexWord index[(kRows + 31) / 32] = {};
+  for (i64 row = 0; row < kRows; ++row) {
+    if (row % 32 == 0) index[row / 32].before = (row + 2) / 3;
+    if (row % 3) continue;
+    index[row / 32].cached |= 1u << row % 32;
+    memcpy(cache + row / 3 * kRowBytes, table + row * kRowBytes, kRowBytes);
+  }
+  args.cache = {reinterpret_cast<u64>(cache), index};
+  run(args);
+
+  bool right = fault.id == kBad && fault.mark == 1000 && hits == 2 * kCached;
   for (i64 entry = 0; entry < count; ++entry) {
     const From* row = reinterpret_cast<From*>(table) + (ids[entry] + kRows) % kRows * kWidth;
     for (i64 column = 0; column < kWidth; ++column) {
-      const To wanted = ids[entry] == kBad ? To{} : convert<To>(row[column]);
+      const To wanted = ids[entry] == kBad ? To{} : read(row[column], column);
       right &= !memcmp(&wanted, reinterpret_cast<To*>(out) + positions[entry] * kWidth + column, sizeof(To));
     }
   }
 
   // With no ids, as for staged rows, entry i reads row i.
   memset(out, 0x77, count * Rows::kOutBytes);
-  const GatherArgs staged = {reinterpret_cast<u64>(table), kRows, nullptr, 0, nullptr, kRows, out};
-  for (u64 slot = 0; slot < kRows * Rows::kSlots + 100u; ++slot) {
-    const auto item = Rows::locate(staged, slot);
-    Rows::store(item, Rows::load(staged, item));
-  }
+  GatherArgs staged = {reinterpret_cast<u64>(table), kRows, nullptr, 0, nullptr, kRows, out};
+  staged.scales = scales.data();
+  run(staged);
   for (i64 element = 0; element < kRows * kWidth; ++element) {
-    const To wanted = convert<To>(reinterpret_cast<From*>(table)[element]);
+    const To wanted = read(reinterpret_cast<From*>(table)[element], element % kWidth);
     right &= !memcmp(&wanted, reinterpret_cast<To*>(out) + element, sizeof(To));
   }
   right &= out[kRows * Rows::kOutBytes] == 0x77;
   printf("%s %s\n", right ? "right" : "wrong", name);
   free(table_block);
   free(out_block);
+  free(cache);
 }
 
 int main() {

@@ -16,14 +16,16 @@ SHAPES = [
     (torch.float16, torch.float64, 33),
     (torch.int8, torch.float32, 128),
     (torch.int64, torch.bool, 6),
+    *(("scaled", torch.float32, width) for width in (7, 100, 128)),
 ]
 
 
 def test_every_shape_and_alignment(tmp_path):
     lines = []
-    for source, target, width in SHAPES:
+    for kind, target, width in SHAPES:
+        source, decoded = (torch.uint8, torch.float32) if kind == "scaled" else (kind, None)
         for table, out in ((0, 0), (64, target.itemsize), (128 - source.itemsize, 0)):
-            rows = Rows(table, 1, width * source.itemsize, source)
+            rows = Rows(table, 1, width * source.itemsize, source, decoded)
             shape = ", ".join(str(value) for _, value in cuda.gather_macros(rows, target, out))
             lines.append(f'check<{shape}>("{shape} at {table}", {table}, {out});')
     cases, program = tmp_path / "cases.inc", tmp_path / "emulate"

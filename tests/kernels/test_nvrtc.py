@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from featstore.kernels import cuda, nvrtc
-from featstore.kernels.dtypes import CAST_TYPES
+from featstore.kernels.dtypes import CAST_TYPES, SCALED_TYPES
 from featstore.kernels.rows import Rows
 from featstore.runtime.driver import CudaError
 
@@ -15,7 +15,8 @@ VARIANTS = {
     "gather.cu": [
         dict(cuda.gather_macros(Rows(0, 1, row_bytes, source), target, 0))
         for source, target, row_bytes in PLAIN + CASTS
-    ],
+    ]
+    + [dict(cuda.gather_macros(Rows(0, 1, 100, torch.uint8, own), own, 0)) for own in SCALED_TYPES],
     "order.cu": [{}],
     "scatter.cu": [{"FS_PIECE": piece} for piece in (1, 2, 4, 8, 16)],
 }

@@ -1,10 +1,13 @@
 import gc
 import multiprocessing
+import time
 
+import numpy as np
 import pytest
 import torch
 
 import featstore as fs
+from featstore.memory.wrapped import StorageRegion
 from tests.support import assert_same
 
 
@@ -31,12 +34,39 @@ def test_a_queue_may_move_the_storage_in_mid_read(device):
         assert_same(u.gather(ids), expected)
 
 
-def test_resize_raises_and_the_view_reads_on(device):
+def test_resize_is_followed_or_raises(device):
     x = torch.randn(100, 16)
     u, expected = fs.UnifiedTensor(x, device), x.clone()
-    with pytest.raises(RuntimeError, match="not resizable"):
+    u.gather([0])
+    if device.type == "cuda":
+        with pytest.raises(RuntimeError, match="not resizable"):
+            x.untyped_storage().resize_(10**8)
+    else:
         x.resize_(10**6, 16)
     assert_same(u.gather(torch.arange(100)), expected)
+
+
+def test_a_move_is_refused_under_an_array():
+    x = torch.ones(100_000)
+    array = np.asarray(fs.UnifiedTensor(x))
+    with pytest.raises(RuntimeError, match="before wrapping"):
+        x.share_memory_()
+    assert array.sum() == len(x)
+    del array
+    u = fs.UnifiedTensor(x.share_memory_())
+    array = np.asarray(u)
+    assert np.shares_memory(array, x.share_memory_().numpy())  # which is no move
+
+
+def test_a_queue_and_share_memory_may_race(monkeypatch):
+    monkeypatch.setattr(StorageRegion, "unpin", lambda _: time.sleep(0.2))
+    x = torch.ones(1000)
+    u = fs.UnifiedTensor(x)
+    queue = multiprocessing.get_context("spawn").Queue()
+    queue.put(x)
+    time.sleep(0.05)
+    x.share_memory_()
+    assert queue.get(timeout=60).all() and u[:].all()
 
 
 def test_moving_a_host_tensor_leaves_the_store_alone(device):

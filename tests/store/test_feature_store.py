@@ -123,3 +123,9 @@ def test_tables_are_not_in_dev_shm():
     start = f"{u.host.data_ptr():x}-"
     (line,) = (row for row in Path("/proc/self/maps").read_text().splitlines() if start in row)
     assert "/memfd:featstore" in line
+
+
+def test_a_python_without_memfd_create(monkeypatch):
+    """conda-forge builds Python against an old C library."""
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    assert fs.FeatureStore().add("x", torch.ones(2))[:].all()

@@ -156,6 +156,7 @@ def test_version_1_pickle_opens():
     assert_same(store["feat"][:], torch.arange(12.0).view(4, 3))
     assert_same(store["paper", "label"][:], torch.tensor([1, -1]))
     assert_same(store[("a", "r", "b"), "w"][:], torch.tensor([0.5], dtype=torch.bfloat16))
+    assert store["small"].storage == "int8" and store["small"][:].tolist() == [[0, 5], [255, 5]]
     assert view.device.type == "cpu" and view.cpu_threads == 0 and view[:].tolist() == [True, False]
 
 
@@ -163,4 +164,17 @@ def test_newer_or_damaged_pickles_are_refused():
     with pytest.raises(ValueError, match="version 99.*upgrade"):
         table._load(99, "anything")
     with pytest.raises(ValueError, match="damaged"):
-        table._load(1, (4,), "float32", "'x'", [bytes(15)])
+        table._load(1, (4,), "float32", "'x'", None, [bytes(15)])
+
+
+class Titled(fs.FeatureStore):
+    title = ""
+
+
+def test_a_subclass_travels_by_handle_with_what_it_adds():
+    store = Titled()
+    store.title = "papers"
+    store.empty("x", 1)
+    received = pickle.loads(ForkingPickler.dumps(store))
+    received["x"][0] = 3
+    assert (type(received), received.title, store["x"][0]) == (Titled, "papers", 3)

@@ -241,3 +241,12 @@ def test_property_against_torch_indexing(device):
         assert_same(x, expected)
 
     check()
+
+
+def test_autograd_notices_a_reused_out(device):
+    u = fs.UnifiedTensor(torch.randn(10, 4), device)
+    out = u.gather([1])
+    loss = (torch.ones(4, device=device, requires_grad=True) * out).sum()
+    u.gather([9], out=out)
+    with pytest.raises(RuntimeError, match="modified by an inplace"):
+        loss.backward()

@@ -51,7 +51,9 @@ def test_a_dropped_views_error_does_not_reach_the_next_view(table):
     bad = torch.full_like(ids, 4000)
     keep_gpu_busy()
     u.to("cuda").gather(bad, non_blocking=True)
-    assert_same(u.to("cuda").gather(ids), x[ids.cpu()])
+    following = u.to("cuda")  # takes over the dropped view's slot
+    assert_same(following.gather(ids, non_blocking=True), x[ids.cpu()])
+    assert following.stats().rows == len(ids)
 
 
 @pytest.mark.parametrize("rows", [4000, 1 << 24])

@@ -1,4 +1,5 @@
 import gc
+import operator
 
 import numpy as np
 import pytest
@@ -92,6 +93,12 @@ def test_a_view_is_not_a_tensor(length):
     for misuse in (lambda: torch.sum(u), lambda: torch.cat([u, u]), lambda: y[u], lambda: y.add(u)):
         with pytest.raises(TypeError, match=r"u\[:\].*u\.host"):
             misuse()
+    for operation in (operator.eq, operator.ne, operator.lt, operator.add, operator.mul):
+        for pair in ((u, 1), (y, u)):
+            with pytest.raises(TypeError, match=r"u\[:\].*u\.host"):
+                operation(*pair)
+    with pytest.raises(TypeError, match="dtype="):
+        u.to(torch.float16)
 
 
 def test_numpy_conversion():
@@ -100,12 +107,13 @@ def test_numpy_conversion():
     assert np.shares_memory(np.asarray(u), x.numpy())
     assert not np.shares_memory(np.array(u), x.numpy())
     assert np.array_equal(np.asarray(u, np.float64), x.double())
+    assert np.asarray(fs.UnifiedTensor(x > 0)).dtype == bool
     assert np.array_equal(np.asarray(fs.UnifiedTensor(x.bfloat16())), x.bfloat16().float())
 
 
 def test_stats(device):
     u = fs.UnifiedTensor(torch.zeros(10, 4), device)
-    assert u.stats() == fs.Stats()
+    assert u.stats() == fs.Stats() and u.stats().hit_rate == 0
     u[2:5]
     before = u.stats()
     u.gather([1, 2])

@@ -80,3 +80,10 @@ def test_read_only_table(device, tmp_path):
     for action in (lambda: u.__setitem__(0, 1), lambda: u.host, u.as_cuda):
         with pytest.raises(ValueError, match="read-only"):
             action()
+
+
+def test_ids_may_lie_in_the_table():
+    order = torch.randperm(1000)
+    u = fs.UnifiedTensor(order.clone())
+    u[u] = torch.arange(1000)
+    assert_same(u[:], order.argsort())

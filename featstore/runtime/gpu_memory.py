@@ -1,0 +1,98 @@
+"""How much GPU memory is free or in use, under torch's allocator or RMM's."""
+
+import functools
+import sys
+from typing import Any, NamedTuple
+
+import torch
+
+from featstore.runtime import devices
+from featstore.runtime.driver import get_driver
+
+
+class MemoryInfo(NamedTuple):
+    """GPU memory in bytes. `free` includes what this process's allocator holds idle."""
+
+    free: int
+    total: int
+
+
+class Pool(NamedTuple):
+    """What the allocator behind torch's tensors has taken from the driver, and handed out."""
+
+    held: int
+    used: int | None  # None: it does not count
+
+
+def memory_info(device: devices.DeviceLike | None = None) -> MemoryInfo:
+    """The bytes that this process can still allocate on a GPU, and the GPU's size.
+
+    Args:
+        device: The GPU; by default the current one.
+
+    Example:
+        >>> free, total = memory_info()  # doctest: +SKIP
+    """
+    index = gpu_index(device)
+    free, total = driver_memory(index)
+    held, used = pool(index)
+    return MemoryInfo(free + (0 if used is None else held - used), total)
+
+
+def gpu_index(device: devices.DeviceLike | None) -> int:
+    if not devices.gpu_count():
+        raise RuntimeError("this needs a GPU, and none is visible; `featstore doctor` tells why")
+    parsed = devices.current() if device is None else devices.parse(device)
+    if parsed.type != "cuda":
+        raise ValueError(f"this needs a GPU, not '{parsed}'")
+    return (devices.current() if parsed.index is None else parsed).index
+
+
+def driver_memory(device: int) -> tuple[int, int]:
+    if not torch.cuda.is_initialized():
+        devices.refuse_bad_fork()
+        return get_driver().memory(device)  # torch would fix its allocator, too soon for RMM
+    return torch.cuda.mem_get_info(device)
+
+
+@functools.cache
+def is_pluggable() -> bool:
+    """Whether another allocator has replaced torch's own. Ask only once CUDA has started."""
+    return torch.cuda.get_allocator_backend() == "pluggable"
+
+
+def pool(device: int) -> Pool:
+    if not torch.cuda.is_initialized():
+        return Pool(0, 0)
+    if not is_pluggable():
+        return Pool(torch.cuda.memory_reserved(device), torch.cuda.memory_allocated(device))
+    if "rmm" not in sys.modules:
+        return Pool(0, None)
+    # Only an adaptor above the pool knows how much of it is in use.
+    used = None
+    resource: Any = sys.modules["rmm"].mr.get_per_device_resource(device)
+    while not hasattr(resource, "pool_size"):
+        if used is None and hasattr(resource, "allocation_counts"):
+            used = resource.allocation_counts.current_bytes
+        elif used is None and hasattr(resource, "get_allocated_bytes"):
+            used = resource.get_allocated_bytes()
+        if not hasattr(resource, "get_upstream"):
+            return Pool(used or 0, used)
+        resource = resource.get_upstream()
+    return Pool(resource.pool_size(), used)
+
+
+def empty(
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    graph_memory: list[object] | None,
+) -> torch.Tensor:
+    """`torch.empty`, made safe inside the capture of a CUDA graph, when `graph_memory` is given."""
+    if graph_memory is None or not is_pluggable():
+        return torch.empty(shape, dtype=dtype, device=device)
+    # RMM keeps no memory aside for a graph, and its bookkeeping must stay out of the capture.
+    with torch.cuda.stream(torch.cuda.Stream(device, priority=-1)):
+        tensor = torch.empty(shape, dtype=dtype, device=device)
+    graph_memory.append(tensor)
+    return tensor

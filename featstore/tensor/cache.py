@@ -1,0 +1,185 @@
+"""A fixed set of a table's rows, kept in GPU memory as they are stored."""
+
+import threading
+from typing import Any
+
+import numpy as np
+import torch
+
+from featstore.kernels import cuda
+from featstore.kernels.rows import Rows
+from featstore.memory import budgets, pins, stamps
+from featstore.memory.region import Region
+from featstore.memory.segment import Segment
+from featstore.runtime.driver import CudaError, get_driver
+from featstore.runtime.messages import format_size, warn
+from featstore.tensor import hotness
+from featstore.tensor.table import Table
+
+_ALIGNMENT = 128
+_PAGE = 2 << 20  # allocators round large blocks up to this
+_OVERHEAD = 2048  # alignment, and a view's hit counter
+_MOST_SLOTS = 2**32 - 1
+_MOST_REFILLS = 32  # launches after a write; more are merged into one
+_FILL = cuda.Plan(blocks=32)
+
+
+class Request:
+    """What `cached` was asked for. This travels, and each process builds its caches from it."""
+
+    def __init__(self, budget: budgets.Budget, scores: Table | None) -> None:
+        self.budget = budget
+        self.scores = scores
+
+    def state(self) -> tuple[budgets.Budget, Table | None]:
+        return self.budget, self.scores
+
+    def capacity(self, table: Table, nbytes: int) -> int:
+        """How many rows fit in `nbytes`, beside their index."""
+        if table.nbytes <= nbytes:
+            return table.shape[0]
+        if self.scores is None and nbytes:
+            raise ValueError(
+                f"{table.label} ({format_size(table.nbytes)}) does not fit a budget of "
+                f"{format_size(nbytes)}, so cached() needs hotness: a score for each row, such as "
+                "its node's degree"
+            )
+        if nbytes > 16 * _PAGE:
+            nbytes = (nbytes - _OVERHEAD) // _PAGE * _PAGE
+        room = nbytes - _OVERHEAD - hotness.index_bytes(table.shape[0])
+        return min(max(0, room // table.row_bytes), _MOST_SLOTS)
+
+    def check(self, table: Table, device: torch.device) -> None:
+        """Raise now what building would, as far as that is known without starting CUDA."""
+        started = device.type == "cuda" and torch.cuda.is_initialized()
+        if isinstance(self.budget, int):
+            if started:
+                budgets.check_fits(self.budget, device.index, _purpose(table))
+            self.capacity(table, self.budget)
+        elif started and self.scores is None:
+            self.capacity(table, budgets.resolve(self.budget, device.index))
+
+
+def _purpose(table: Table) -> str:
+    return f"the cache budget of {table.label}"
+
+
+class Cache:
+    def __init__(self, table: Table, region: Region, device: int, mask: Any, count: int) -> None:
+        """Allocate, and leave the filling to the first `arguments`. No mask means every row."""
+        self.whole = mask is None
+        self._device, self._offset = device, table.offset
+        index_bytes = 0 if self.whole else hotness.index_bytes(table.shape[0])
+        row_bytes = count * table.row_bytes
+        row_bytes += -row_bytes % _ALIGNMENT
+        memory = torch.empty(row_bytes + index_bytes, dtype=torch.uint8, device=device)
+        # The block may still be in use by work that this stream queued before it was freed.
+        torch.cuda.current_stream(device).synchronize()
+        self._rows, self._words = memory.split([row_bytes, index_bytes])
+        # The cached rows' ids, for refills, and the stamp of the last refill stay on the host.
+        listed = 0 if self.whole else 8 * count
+        self._notes = Segment.create(listed + 8, f"the cache's ids for {table.label}")
+        self._hot = self._notes.array(0, listed).view(np.int64)
+        if not self.whole:
+            self._words.copy_(torch.from_numpy(hotness.index_of(mask).view(np.uint8).reshape(-1)))
+            self._hot[:] = np.flatnonzero(mask)
+        self._stamps = stamps.of(region)
+        for pinned in (self._notes, self._stamps.home(region)):
+            if cause := pinned.pin(device):
+                raise CudaError(cause)
+        self._filled = self._notes.cuda_tensor(device, listed, 8).view(torch.int64)
+        self._stamp: int | None = None
+        self._snapshot: stamps.Snapshot | None = None
+        self._refilled: torch.cuda.Event | None = None
+        self._lock = threading.Lock()
+        self._addresses = (self._rows.data_ptr(), 0 if self.whole else self._words.data_ptr())
+        self.nbytes, self.length = memory.nbytes, count
+        pins.retire_with(self, device, (memory, self._notes))
+
+    def arguments(self, rows: Rows, hits: int, capturing: bool) -> cuda.CacheArgs:
+        """Bring the cache up to date for the current stream, without waiting on the host."""
+        if capturing:
+            stamp, filled = self._stamps.address, self._filled.data_ptr()
+            return cuda.CacheArgs(*self._addresses, 0, stamp, filled)
+        with self._lock:
+            if self._refilled is not None:  # perhaps on another stream
+                if self._refilled.query():
+                    self._refilled = None
+                else:
+                    torch.cuda.current_stream(self._device).wait_event(self._refilled)
+            if (stamp := self._stamps.whole()) != self._stamp:
+                self._refill(rows, stamp)
+        return cuda.CacheArgs(*self._addresses, hits)
+
+    def _refill(self, rows: Rows, stamp: int) -> None:
+        snapshot, width = self._stamps.snapshot(), rows.row_bytes
+        spans = [(self._offset, self._offset + rows.length * width)]
+        if self._snapshot is not None:
+            spans = self._stamps.changes(self._snapshot, snapshot)
+        if len(spans) > _MOST_REFILLS:
+            spans = [(spans[0][0], spans[-1][1])]
+        for start, end in spans:
+            first = max(0, (start - self._offset) // width)
+            last = min(rows.length, -(-(end - self._offset) // width))
+            self._copy_in(Rows(rows.address, rows.length, width, torch.uint8), first, last)
+        self._filled.fill_(stamp)
+        self._refilled = torch.cuda.Event()
+        self._refilled.record(torch.cuda.current_stream(self._device))
+        self._stamp, self._snapshot = stamp, snapshot
+
+    def _copy_in(self, raw: Rows, first: int, last: int) -> None:
+        """Queue the copy of the cached rows from `first` up to `last`."""
+        if self.whole:
+            raw = raw._replace(address=raw.address + first * raw.row_bytes, length=last - first)
+            ids = cuda.Ids(0, 0, last - first)
+        else:
+            first, last = np.searchsorted(self._hot, (first, last)).tolist()
+            ids = cuda.Ids(self._notes.address + 8 * first, 8, last - first)
+        if ids.length > 0:
+            target = self._rows.data_ptr() + first * raw.row_bytes
+            kernel = cuda.Gather(self._device, raw, torch.uint8, target)
+            kernel.run(raw, ids, target, _FILL, (0, 0), wait=False)
+
+
+def find(request: Request, table: Table, region: Region, device: int) -> Cache | None:
+    """The request's cache on this GPU, built at first use; None if no row fits."""
+    built: dict[int, Cache | None] | None = table.caches.get(request)
+    if built is None or device not in built:
+        if get_driver().is_capturing():
+            raise RuntimeError("gather once from a cached view before capturing it in a CUDA graph")
+        with _building:
+            built = table.caches.setdefault(request, {})
+            if device not in built:
+                built[device] = _build(request, table, region, device)
+    return built[device]
+
+
+_building = threading.Lock()
+
+
+def _build(request: Request, table: Table, region: Region, device: int) -> Cache | None:
+    nbytes = budgets.resolve(request.budget, device)
+    explicit = isinstance(request.budget, int)
+    if explicit:
+        budgets.check_fits(nbytes, device, _purpose(table))
+    while count := request.capacity(table, nbytes):
+        partial = request.scores if count < table.shape[0] else None
+        mask = partial and hotness.hottest(partial, count)
+        try:
+            return Cache(table, region, device, mask, count)
+        except CudaError as error:
+            warn(f"{table.label} is read without its cache, whose lists cannot be pinned: {error}")
+            return None
+        except (RuntimeError, MemoryError) as error:
+            if "out of memory" not in str(error).replace("_", " "):
+                raise
+            if explicit:
+                raise budgets.does_not_fit(nbytes, device, _purpose(table)) from None
+        nbytes = min(nbytes, table.nbytes) // 2  # a neighbour came first, or the pool has a cap
+    if request.budget != 0:
+        index = format_size(hotness.index_bytes(table.shape[0]) + _OVERHEAD)
+        warn(
+            f"{table.label} is read without a cache: {format_size(nbytes)} has no room for a row "
+            f"beside the index, which takes {index}"
+        )
+    return None

@@ -1,0 +1,104 @@
+"""Reads by any key, and in pieces, on top of the gather."""
+
+import math
+from typing import Any
+
+import torch
+
+from featstore.kernels import cpu
+from featstore.memory import budgets
+from featstore.runtime import cgroups, devices, forks
+from featstore.runtime.messages import format_size
+from featstore.tensor import gather, keys, storage
+from featstore.tensor.gather import Gatherer
+from featstore.tensor.table import Table
+
+_BYTES_PER_ID = 32  # the id itself, and its share of the space for ordering
+_MOST_AUTO_BYTES = 2 << 30  # larger pieces are no faster
+
+
+def by_ids(gatherer: Gatherer, ids: torch.Tensor) -> torch.Tensor:
+    if ids.is_cuda:
+        return gatherer.to_gpu(ids, ids.device, gatherer.table.dtype, None, wait=True)
+    return gatherer.to_cpu(ids, gatherer.table.dtype, None)
+
+
+def by_key(gatherer: Gatherer, key: Any) -> torch.Tensor:
+    rows, rest, device = keys.select(gatherer.table, key)
+    if rows is None:
+        return _index_host(gatherer, rest).to(device)
+    if isinstance(rows, range) and rows.step == 1 and gatherer.table.storage is None:
+        return _copy_range(gatherer, rows)
+    ids = keys.expand(rows)
+    found = by_ids(gatherer, ids)
+    if not rest:
+        return found
+    with forks.torch_ops():
+        return found[(slice(None),) * ids.ndim + rest].contiguous()
+
+
+def _copy_range(gatherer: Gatherer, rows: range) -> torch.Tensor:
+    table, region = gatherer.table, gatherer.table.open()
+    out = torch.empty((len(rows), *table.shape[1:]), dtype=table.dtype, device=devices.CPU)
+    with region.guard:
+        start = table.rows(region).address + rows.start * table.row_bytes
+        region.settle()
+        cpu.copy(out.data_ptr(), start, out.nbytes, gatherer.threads(), fresh=True)
+    gatherer.count(gather.CPU, len(rows))
+    return out
+
+
+def _index_host(gatherer: Gatherer, key: tuple[Any, ...]) -> torch.Tensor:
+    table, region = gatherer.table, gatherer.table.open()
+    with region.guard, forks.torch_ops():
+        region.refresh()
+        region.settle()
+        found = table.tensor(region)[key].clone(memory_format=torch.contiguous_format)
+        gatherer.count(gather.CPU, 0, found.nbytes)
+        return found if table.storage is None else storage.decode_elements(table, key, found)
+
+
+def check_out(
+    table: Table, ids: torch.Tensor, out: torch.Tensor, dtype: torch.dtype, device: torch.device
+) -> None:
+    for name, actual, needed in (
+        ("shape", tuple(out.shape), (*ids.shape, *table.shape[1:])),
+        ("dtype", out.dtype, dtype),
+        ("device", out.device, device),
+    ):
+        if actual != needed:
+            raise ValueError(f"out has {name} {actual}, and the result has {name} {needed}")
+    if out.requires_grad or not out.is_contiguous() or out.is_conj() or out.is_neg():
+        raise ValueError("out must be a plain contiguous tensor that does not require grad")
+    region = table.open()
+    with region.guard:
+        address = table.rows(region).address
+    start, end = out.data_ptr(), out.data_ptr() + out.nbytes
+    inputs = ((table.label, address, table.nbytes), ("ids", ids.data_ptr(), ids.nbytes))
+    for name, other, size in inputs:
+        if max(start, other) < min(end, other + size):
+            raise ValueError(f"out shares memory with {name}")
+
+
+def rows_per_piece(
+    table: Table, budget: budgets.Budget, dtype: torch.dtype, device: torch.device
+) -> int:
+    """The rows in a piece, if two are to fit: a loop holds one piece as the next comes."""
+    if device.type == "cuda":
+        devices.require_cuda()
+        nbytes = budgets.resolve(budget, device.index)
+        budgets.check_fits(nbytes, device.index, "the budget of iter_chunks")
+    elif isinstance(budget, int):
+        nbytes = budget
+    else:
+        nbytes = int(cgroups.memory_available()[0] * budgets.fraction(budget))
+    if budget == budgets.AUTO:
+        nbytes = min(nbytes, _MOST_AUTO_BYTES)
+    row_bytes = math.prod(table.shape[1:]) * dtype.itemsize
+    usable = nbytes - min(nbytes // 8, 8 << 20)  # allocators round blocks up
+    if usable < 2 * row_bytes + _BYTES_PER_ID:
+        raise ValueError(
+            f"a budget of {format_size(nbytes)} is too small for pieces of {table.label}: it must "
+            f"hold two rows of {format_size(row_bytes)}, with some room to spare"
+        )
+    return usable // (2 * row_bytes + _BYTES_PER_ID)
