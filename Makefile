@@ -8,7 +8,7 @@ JOBS ?= auto
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint clean
+.PHONY: demo test lint sanitize clean
 
 demo: $(VENV)/.featstore
 	$(BIN)/featstore demo $(ARGS)
@@ -21,6 +21,15 @@ lint: $(VENV)/.tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# Needs a GPU and the CUDA toolkit. Without torch's caching, every tensor has bounds of its own.
+SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
+SANITIZED = paths_agree or bad_id_on or bit_exact or any_alignment or any_size or same_bits \
+	or last_of_repeated or writes_reach
+
+sanitize: $(VENV)/.tools
+	$(SANITIZE) --tool memcheck $(BIN)/python -m pytest -qn 4 -m gpu tests/tensor -k '$(SANITIZED)'
+	$(SANITIZE) --tool racecheck $(BIN)/python -m pytest -qm gpu tests/tensor -k 'paths_agree and ordered'
 
 clean:
 	rm -rf build dist *.egg-info featstore/kernels/*.so $(VENV)/.featstore

@@ -78,6 +78,8 @@ def run_wholegraph(nodes: int, repeats: int) -> list[Record]:
         batches = [draw(seed + 10**5 * adjusts) for seed in range(common.WARM_UPS + repeats)]
         figures = common.time_batches(embedding.gather, table, batches)
         records.append(show(name, **figures, gpu_bytes=with_table))
+    figures = common.time_batches(embedding.get_embedding_tensor().gather, table, batches)
+    records.append(show("WholeGraph, no cache", **figures))
     torch.distributed.destroy_process_group()
     return records
 

@@ -147,7 +147,7 @@ def main() -> None:
         metavar="BYTES", help="row widths for gather-16",
     )  # fmt: skip
     parser.add_argument(
-        "--sparse", type=int, nargs="*", default=[128, 512],
+        "--sparse", type=int, nargs="*", default=[512],
         metavar="BYTES", help="row widths for gather-53",
     )  # fmt: skip
     parser.add_argument("--scale", type=float, default=1, help="multiplies the tables' sizes")

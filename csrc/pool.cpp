@@ -29,16 +29,37 @@ void relax() {
 #endif
 }
 
-struct Job {
-  Task task;
-  const void* context;
-  i64 count;
-  i64 helpers;
-  std::atomic<i64> next{0};
+constexpr i64 kMostThreads = 128;
 
-  void work() {
-    for (i64 index; (index = next.fetch_add(1, std::memory_order_relaxed)) < count;) task(context, index);
+// Each thread starts on a run of tasks of its own, and then helps with the others'. From call to
+// call it so writes the same part of a reused buffer, which is still in its core's cache.
+struct Job {
+  struct alignas(64) Run {
+    std::atomic<i64> next;
+    i64 end;
+  };
+
+  Job(Task task, const void* context, i64 count, i64 threads) : task(task), context(context), helpers(threads - 1) {
+    for (i64 thread = 0; thread < threads; ++thread) {
+      runs[thread].next.store(count * thread / threads, std::memory_order_relaxed);
+      runs[thread].end = count * (thread + 1) / threads;
+    }
   }
+
+  void work(i64 thread) {
+    for (i64 turn = 0; turn <= helpers; ++turn) {
+      Run& run = runs[(thread + turn) % (helpers + 1)];
+      while (run.next.load(std::memory_order_relaxed) < run.end) {
+        const i64 index = run.next.fetch_add(1, std::memory_order_relaxed);
+        if (index < run.end) task(context, index);
+      }
+    }
+  }
+
+  const Task task;
+  const void* const context;
+  const i64 helpers;
+  Run runs[kMostThreads];
 };
 
 class Pool {
@@ -49,7 +70,7 @@ class Pool {
     job_ = &job;
     ++generation_;
     if (sleepers_ > 0) futex(FUTEX_WAKE_PRIVATE, INT_MAX);
-    job.work();
+    job.work(0);
     // Only helpers that took up the job are waited for: one that wakes late finds none.
     job_ = nullptr;
     for (int spins = 0; inside_ > 0; ++spins) {
@@ -85,7 +106,7 @@ class Pool {
       ++inside_;
       if (Job* job = job_) {
         wanted = index < job->helpers;
-        if (wanted) job->work();
+        if (wanted) job->work(index + 1);
       }
       --inside_;
     }
@@ -111,8 +132,8 @@ Pool* pool = [] {
 }  // namespace
 
 void run_tasks(Task task, const void* context, i64 count, i64 threads) {
-  Job job{task, context, count, std::min(count, threads) - 1};
-  if (job.helpers > 0) pool->run(job); else job.work();
+  Job job(task, context, count, std::clamp<i64>(std::min(count, threads), 1, kMostThreads));
+  if (job.helpers > 0) pool->run(job); else job.work(0);
 }
 
 }  // namespace featstore

@@ -84,6 +84,10 @@ class Driver:
 
     def mapped_address(self, device: int, address: int) -> int | None:
         """Where the GPU sees this host address; None if it is not pinned."""
+        # This query succeeds on any address, and so leaves no error for a debugger to report.
+        asked = (self._cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,)
+        if not self._call_on(device, "cuPointerGetAttributes", 1, asked, address)[0]:
+            return None
         try:
             return int(self._call_on(device, "cuMemHostGetDevicePointer", address, 0))
         except CudaError:

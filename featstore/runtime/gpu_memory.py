@@ -82,6 +82,23 @@ def pool(device: int) -> Pool:
     return Pool(resource.pool_size(), used)
 
 
+def is_exhaustion(error: Exception) -> bool:
+    """Whether an allocation failed for want of memory. RMM's failures have no type of their own."""
+    return "out of memory" in str(error).replace("_", " ")
+
+
+def largest_block(limit: int, device: int) -> int:
+    """To within a half, the most bytes up to `limit` that can be allocated now."""
+    while limit:
+        try:
+            return torch.empty(limit, dtype=torch.uint8, device=device).nbytes
+        except (RuntimeError, MemoryError) as error:
+            if not is_exhaustion(error):
+                raise
+        limit //= 2
+    return 0
+
+
 def empty(
     shape: tuple[int, ...],
     dtype: torch.dtype,

@@ -11,6 +11,7 @@ from featstore.kernels.rows import Rows
 from featstore.memory import budgets, pins, stamps
 from featstore.memory.region import Region
 from featstore.memory.segment import Segment
+from featstore.runtime import gpu_memory
 from featstore.runtime.driver import CudaError, get_driver
 from featstore.runtime.messages import format_size, warn
 from featstore.tensor import hotness
@@ -171,11 +172,12 @@ def _build(request: Request, table: Table, region: Region, device: int) -> Cache
             warn(f"{table.label} is read without its cache, whose lists cannot be pinned: {error}")
             return None
         except (RuntimeError, MemoryError) as error:
-            if "out of memory" not in str(error).replace("_", " "):
+            if not gpu_memory.is_exhaustion(error):
                 raise
             if explicit:
                 raise budgets.does_not_fit(nbytes, device, _purpose(table)) from None
-        nbytes = min(nbytes, table.nbytes) // 2  # a neighbour came first, or the pool has a cap
+        # A neighbour came first, or the pool has a cap. Leave the model half of what is left.
+        nbytes = gpu_memory.largest_block(min(nbytes, table.nbytes), device) // 2
     if request.budget != 0:
         index = format_size(hotness.index_bytes(table.shape[0]) + _OVERHEAD)
         warn(

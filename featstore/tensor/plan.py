@@ -95,9 +95,6 @@ def choose(costs: Costs, rows: Rows, length: int, threads: int) -> Plan:
 
 
 def widen(chosen: Plan, rows: Rows, dtype: torch.dtype) -> Plan:
-    """Rows that grow as they are decoded need more blocks to write them at the link's pace."""
-    grows = dtype.itemsize > rows.dtype.itemsize
-    return chosen._replace(blocks=WIDEN * chosen.blocks) if grows else chosen
-
-
-WIDEN = 2
+    """Rows that grow fourfold as they are decoded need more blocks to keep pace with the link."""
+    grows = dtype.itemsize >= 4 * rows.dtype.itemsize
+    return chosen._replace(blocks=2 * chosen.blocks) if grows else chosen
