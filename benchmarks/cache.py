@@ -59,27 +59,29 @@ def run_wholegraph(nodes: int, repeats: int) -> list[Record]:
     policy = wholegraph.create_builtin_cache_policy(
         "local_device", "continuous", "cpu", "readonly", 0.1
     )
-    embedding, with_table = taken_by(
-        lambda: wholegraph.create_embedding(
+
+    def warmed() -> Any:
+        made = wholegraph.create_embedding(
             communicator, "continuous", "cpu", torch.float32, [nodes, WIDTH], cache_policy=policy
         )
-    )
-    table = embedding.get_embedding_tensor().get_local_tensor(host_view=True)[0]
-    common.fill(table)
-    for step in range(EPOCH):
-        embedding.gather(draw(10**6 + step))
-    records = []
-    for name, adjusts in (
-        ("WholeGraph, cache still adapting", True),
-        ("WholeGraph, cache frozen", False),
+        common.fill(made.get_embedding_tensor().get_local_tensor(host_view=True)[0])
+        for step in range(EPOCH):
+            made.gather(draw(10**6 + step))
+        return made
+
+    torch.rand(1, device="cuda"), draw(0)  # load torch's kernels before measuring memory
+    embedding, nbytes = taken_by(warmed)
+    tensor, records = embedding.get_embedding_tensor(), []
+    batches = [draw(seed) for seed in range(common.WARM_UPS + repeats)]
+    # Frozen comes first, so that the cache has not yet seen these ids when it adapts to them.
+    for name, adjusts, gather in (
+        ("no cache", False, tensor.gather),
+        ("cache frozen", False, embedding.gather),
+        ("cache adapting", True, embedding.gather),
     ):
         embedding.set_adjust_cache(adjusts)
-        # Other ids for the first, so that the second does not find them in the cache.
-        batches = [draw(seed + 10**5 * adjusts) for seed in range(common.WARM_UPS + repeats)]
-        figures = common.time_batches(embedding.gather, table, batches)
-        records.append(show(name, **figures, gpu_bytes=with_table))
-    figures = common.time_batches(embedding.get_embedding_tensor().gather, table, batches)
-    records.append(show("WholeGraph, no cache", **figures))
+        figures = common.time_batches(gather, tensor.get_local_tensor(host_view=True)[0], batches)
+        records.append(show(f"WholeGraph, {name}", **figures, gpu_bytes=nbytes))
     torch.distributed.destroy_process_group()
     return records
 
@@ -105,11 +107,13 @@ def run_cache(nodes: int, repeats: int, peer_bytes: int | None) -> list[Record]:
         cached = view.to("cuda") if hotness is None else view.cached(budget, hotness)
         _, nbytes = taken_by(lambda cached=cached: len(cached.gather(batches[0])))
         for label, threads in (("no threads", 0), ("threads", None)):
-            cached.cpu_threads = threads
-            figures = common.time_batches(cached.gather, table, batches)
-            figures |= {"hit_rate": cached.stats().hit_rate, "gpu_bytes": nbytes + mapping_bytes}
+            timed = cached.to("cuda")
+            timed.cpu_threads = threads
+            table[: 1 << 22].sum()  # every case has the same ids: clear them from the CPU's cache
+            figures = common.time_batches(timed.gather, table, batches)
+            figures |= {"hit_rate": timed.stats().hit_rate, "gpu_bytes": nbytes + mapping_bytes}
             records.append(show(f"featstore, {name}, {label}", **figures))
-        del cached
+        del cached, timed
     return records
 
 
@@ -136,6 +140,9 @@ def run_storage(gib: float, repeats: int) -> list[Record]:
     for storage in (None, "float16", "bfloat16", "int8"):
         view = source if storage is None else store.add("compact", source.host, storage)
         figures = common.time_gather(view.gather, view.to("cpu"), count, repeats)
+        ids = common.draw_ids(len(view), 4096, 0)
+        if (view.gather(ids).cpu() - source.host[ids]).abs().max() > 2**-8:
+            raise AssertionError(f"{storage} is outside its error bound")
         name = f"4 KiB rows stored as {storage or 'float32'}"
         records.append(show(name, **figures, rows_per_s=count / figures["ms"] * 1e3))
     return records

@@ -139,7 +139,7 @@ def _join(rank: int, world_size: int, rendezvous: int) -> Worker:
     store = dist.FileStore(f"/proc/self/fd/{rendezvous}", world_size)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, **options)
     _meet(store, "connected", rank, world_size)  # no rank may hang up while another connects
-    if own is not None and gpus.count(own) > 1:
+    if own is not None:
         budgets.share_card(own, gpus.count(own))
     _meet(store, "measured", rank, world_size)
     return Worker(rank, world_size, device)

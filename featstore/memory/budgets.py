@@ -58,13 +58,15 @@ def fraction(budget: Budget) -> float:
 
 def share_card(device: int, workers: int) -> None:
     """Fix this worker's equal part of a card, before any of the workers has taken some."""
-    _allowances[device] = gpu_memory.driver_memory(device)[0] // workers
+    _allowances[device] = gpu_memory.driver_memory(device)[0] // workers if workers > 1 else 2**63
 
 
 def _neighbours() -> int:
     """Workers on each card under torchrun and its kin, which say only how many the host has."""
     local = os.environ.get("LOCAL_WORLD_SIZE", "")
-    if devices.chosen() is not None or not local.isdecimal():
+    # Launchers other than torchrun may show each rank only its own card.
+    masked = "CUDA_VISIBLE_DEVICES" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
+    if masked or not local.isdecimal():
         return 1
     return max(1, -(-int(local) // devices.gpu_count()))
 
@@ -75,21 +77,24 @@ def resolve(budget: Budget, device: int) -> int:
         return budget
     free, total = gpu_memory.driver_memory(device)
     held, used = gpu_memory.pool(device)
-    if used is None and held:
+    if used is None and held != 0:
         warn(
-            f"RMM's pool of {format_size(held)} does not count its allocations, so this budget "
-            "treats it as full. Call rmm.statistics.enable_statistics() right after making the "
-            "pool, use featstore.memory.use_rmm, or give the budget in bytes."
+            "the allocator does not tell how much of its memory is idle, so this budget counts "
+            "none. Call rmm.statistics.enable_statistics() right after making an RMM pool, use "
+            "featstore.memory.use_rmm, or give the budget in bytes."
         )
+    held = held or 0
     used = held if used is None else used
-    allowance = _allowances.get(device, (free + held) // _neighbours())
+    allowance = _allowances.get(device, total // _neighbours())
     own = min(free + held, allowance) - used
     return max(0, min(int(own * fraction(budget)), own - min(_RESERVE, total // 10)))
 
 
 def check_fits(nbytes: int, device: int, purpose: str) -> None:
+    """Raise if it cannot fit. Where that is not known, the allocation decides."""
     held, used = gpu_memory.pool(device)
-    if nbytes > gpu_memory.driver_memory(device)[0] + held - (used or 0):
+    free, total = gpu_memory.driver_memory(device)
+    if nbytes > (total if held is None else free + held - (used or 0)):
         raise does_not_fit(nbytes, device, purpose)
 
 

@@ -43,7 +43,9 @@ def use_rmm(pool: budgets.Budget = "auto", *, device: devices.DeviceLike | None 
     if type(rmm.mr.get_per_device_resource(index)) is rmm.mr.CudaMemoryResource:
         budgets.check_fits(size, index, "the RMM pool")
         resource = rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), initial_pool_size=size)
-        rmm.mr.set_per_device_resource(index, rmm.mr.StatisticsResourceAdaptor(resource))
+        # A limit that is never reached, for its count: users can reset the statistics above it.
+        counted = rmm.mr.LimitingResourceAdaptor(resource, 2**62)
+        rmm.mr.set_per_device_resource(index, rmm.mr.StatisticsResourceAdaptor(counted))
     else:
         warn(f"RMM is already set up on GPU {index}, so its resource is used and `pool` is not")
     torch.cuda.memory.change_current_allocator(for_torch.rmm_torch_allocator)

@@ -8,6 +8,8 @@ return to a value that a reader has seen.
 
 import ctypes
 import os
+import weakref
+from typing import Any, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -21,14 +23,19 @@ Snapshot = npt.NDArray[np.int64]
 
 
 class Stamps:
-    def __init__(self, region: Region) -> None:
-        # A segment's stamps are its own trailer. Other memory's are known to this process alone.
-        self._home = None if isinstance(region, Segment) else Segment.create(0, "version words")
-        home = self.home(region)
-        self.address = home.address + home.nbytes - TRAILER_BYTES
+    def __init__(self, region: Region, home: Segment | None = None, part_bytes: int = 0) -> None:
+        # A segment's stamps are its own trailer. Other memory gets a small segment for them.
+        if home is None and not isinstance(region, Segment):
+            home = Segment.create(0, "version words")
+        self._home = home
+        self.address = self.home(region).address + self.home(region).nbytes - TRAILER_BYTES
         self._words = (ctypes.c_int64 * (1 + _PARTS)).from_address(self.address)
         self._parts = np.frombuffer(memoryview(self._words), np.int64)[1:]
-        self._part_bytes = max(1, -(-region.nbytes // _PARTS))
+        self._part_bytes = part_bytes or max(1, -(-region.nbytes // _PARTS))
+
+    def state(self) -> tuple[Segment | None, int]:
+        """What lets another process use these stamps: see `of`."""
+        return self._home, self._part_bytes
 
     def home(self, region: Region) -> Region:
         """The region that holds the stamps of `region`."""
@@ -42,19 +49,44 @@ class Stamps:
 
     def mark(self, offsets: npt.NDArray[np.int64], nbytes: int) -> None:
         """Record that `nbytes` have changed from each of `offsets`."""
-        opened = np.bincount(offsets // self._part_bytes, minlength=_PARTS + 1)
-        closed = np.bincount((offsets + nbytes - 1) // self._part_bytes + 1, minlength=_PARTS + 1)
+        # The last part has no end, as a wrapped storage may grow.
+        first, last = (
+            np.clip(edge // self._part_bytes, 0, _PARTS - 1)
+            for edge in (offsets, offsets + nbytes - 1)
+        )
+        opened = np.bincount(first, minlength=_PARTS + 1)
+        closed = np.bincount(last + 1, minlength=_PARTS + 1)
         stamp = int.from_bytes(os.urandom(8), "little", signed=True)
         self._parts[np.cumsum(opened - closed)[:_PARTS] > 0] = stamp
         self._words[0] = stamp
 
-    def changes(self, before: Snapshot, after: Snapshot) -> list[tuple[int, int]]:
-        """The byte ranges that were written between two snapshots."""
+    def changes(self, before: Snapshot, after: Snapshot, most: int) -> list[tuple[int, int]]:
+        """At most `most` byte ranges that cover what was written between two snapshots."""
         edges = np.flatnonzero(np.diff(before != after, prepend=False, append=False))
-        return [(start, end) for start, end in (edges.reshape(-1, 2) * self._part_bytes).tolist()]
+        if (excess := len(edges) // 2 - most) > 0:
+            narrowest = np.argsort(edges[2::2] - edges[1:-1:2])[:excess]
+            edges = np.delete(edges, [2 * narrowest + 1, 2 * narrowest + 2])
+        offsets = np.where(edges == _PARTS, 2**62, edges * self._part_bytes)
+        return [(start, end) for start, end in offsets.reshape(-1, 2).tolist()]
 
 
-def of(region: Region) -> Stamps:
-    """The region's stamps. They are valid while it lives. Call this under `region.guard`."""
-    stamps: Stamps = region.stamps or vars(region).setdefault("stamps", Stamps(region))
-    return stamps
+_stamped: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary()
+
+
+def of(region: Region, *state: Any) -> Stamps:
+    """The region's stamps, which are valid while it lives. Call this under `region.guard`."""
+    if region.stamps is None:
+        vars(region).setdefault("stamps", Stamps(region, *state))
+        _stamped[id(region)] = region
+    return cast(Stamps, region.stamps)
+
+
+def announce(region: Region, offsets: npt.NDArray[np.int64], nbytes: int) -> None:
+    """Mark a write in the region, and in others that were wrapped around the same memory."""
+    if isinstance(region, Segment):
+        of(region)  # other processes may hold caches
+    end = region.address + region.nbytes
+    for reference in _stamped.valuerefs():
+        other = reference()
+        if other and other.address < end and region.address < other.address + other.nbytes:
+            other.stamps.mark(offsets + (region.address - other.address), nbytes)

@@ -14,6 +14,7 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
+from featstore.memory import stamps
 from featstore.memory.region import Region
 
 # `share_memory_()` and multiprocessing queues call these, which copy a storage and free its bytes.
@@ -44,11 +45,11 @@ class StorageRegion(Region):
         return self.storage.is_shared()
 
     def refresh(self) -> None:
-        if self.storage.data_ptr() != self.address:
+        if (self.storage.data_ptr(), self.storage.nbytes()) != (self.address, self.nbytes):
             self.unpin()
             if self.storage.nbytes() < self.nbytes:
                 raise RuntimeError("the wrapped tensor's storage has shrunk; wrap it again")
-            self.address = self.storage.data_ptr()
+            self.address, self.nbytes = self.storage.data_ptr(), self.storage.nbytes()
 
     def tensor(self, offset: int, nbytes: int) -> torch.Tensor:
         empty = torch.empty(0, dtype=torch.uint8, device="cpu")
@@ -121,7 +122,7 @@ os.register_at_fork(after_in_child=_new_guards_in_child)
 
 def wrap_storage(storage: torch.UntypedStorage) -> StorageRegion:
     region = _regions.get(storage._cdata)
-    if region is None:
+    if region is None or storage.nbytes() < region.nbytes:
         region = _regions[storage._cdata] = StorageRegion(storage)
     return region
 
@@ -149,4 +150,12 @@ def wrap_array(array: npt.NDArray[Any]) -> tuple[Region, int]:
     return region, start - region.address
 
 
-reduction.register(StorageRegion, lambda region: (wrap_storage, (region.storage,)))
+def _receive(storage: torch.UntypedStorage, *stamp_state: Any) -> StorageRegion:
+    region = wrap_storage(storage)
+    stamps.of(region, *stamp_state)
+    return region
+
+
+reduction.register(
+    StorageRegion, lambda region: (_receive, (region.storage, *stamps.of(region).state()))
+)

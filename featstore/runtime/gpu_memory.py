@@ -20,7 +20,7 @@ class MemoryInfo(NamedTuple):
 class Pool(NamedTuple):
     """What the allocator behind torch's tensors has taken from the driver, and handed out."""
 
-    held: int
+    held: int | None  # None: it does not tell, and then `used` is None too
     used: int | None  # None: it does not count
 
 
@@ -36,7 +36,7 @@ def memory_info(device: devices.DeviceLike | None = None) -> MemoryInfo:
     index = gpu_index(device)
     free, total = driver_memory(index)
     held, used = pool(index)
-    return MemoryInfo(free + (0 if used is None else held - used), total)
+    return MemoryInfo(free + (0 if held is None or used is None else held - used), total)
 
 
 def gpu_index(device: devices.DeviceLike | None) -> int:
@@ -67,17 +67,18 @@ def pool(device: int) -> Pool:
     if not is_pluggable():
         return Pool(torch.cuda.memory_reserved(device), torch.cuda.memory_allocated(device))
     if "rmm" not in sys.modules:
-        return Pool(0, None)
-    # Only an adaptor above the pool knows how much of it is in use.
+        return Pool(None, None)
+    # Only an adaptor above the pool knows how much of it is in use. The nearest has seen most.
     used = None
     resource: Any = sys.modules["rmm"].mr.get_per_device_resource(device)
     while not hasattr(resource, "pool_size"):
-        if used is None and hasattr(resource, "allocation_counts"):
+        if hasattr(resource, "allocation_counts"):
             used = resource.allocation_counts.current_bytes
-        elif used is None and hasattr(resource, "get_allocated_bytes"):
+        elif hasattr(resource, "get_allocated_bytes"):
             used = resource.get_allocated_bytes()
         if not hasattr(resource, "get_upstream"):
-            return Pool(used or 0, used)
+            direct = type(resource) is sys.modules["rmm"].mr.CudaMemoryResource
+            return Pool(used or 0, used) if direct else Pool(None, None)
         resource = resource.get_upstream()
     return Pool(resource.pool_size(), used)
 

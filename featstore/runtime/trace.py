@@ -1,5 +1,6 @@
 """`trace`: the time and memory that a block of code took."""
 
+import contextvars
 import functools
 import inspect
 import logging
@@ -26,14 +27,12 @@ class _Start(NamedTuple):
     moment: float
     host_bytes: int
     gpu_bytes: int
+    depth: int
+    nvtx_range: int | None
+    thread: int
 
 
-class _Open(threading.local):
-    def __init__(self) -> None:
-        self.starts: list[_Start] = []
-
-
-_open = _Open()
+_depth = contextvars.ContextVar("depth", default=0)
 
 
 class trace:
@@ -60,11 +59,13 @@ class trace:
         if not isinstance(title, str):
             raise TypeError(f'trace needs a title, as in @trace("load"), not {title!r}')
         self.title = title
+        self._starts: list[_Start] = []
         self.seconds = 0.0
         self.host_bytes = self.host_delta = self.gpu_bytes = self.gpu_delta = 0
 
     def __call__(self, function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-        if inspect.isgeneratorfunction(function) or inspect.iscoroutinefunction(function):
+        lazy = inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction
+        if any(is_lazy(function) for is_lazy in lazy):
             raise TypeError(
                 f"{function.__name__} does its work after it returns; use `with trace(...)` in it"
             )
@@ -78,14 +79,19 @@ class trace:
 
     def __enter__(self) -> "trace":
         _wait_for_gpu()
-        memory = _host_bytes(), _gpu_bytes()
-        if _has_nvtx():
-            torch.cuda.nvtx.range_push(self.title)
-        _open.starts.append(_Start(time.perf_counter(), *memory))
+        host_bytes, gpu_bytes = _host_bytes(), _gpu_bytes()
+        # Unlike pushed ranges, started ones may overlap, as blocks in generators do.
+        marked = torch.cuda.nvtx.range_start(self.title) if _has_nvtx() else None
+        where = _depth.get(), marked, threading.get_ident()
+        _depth.set(_depth.get() + 1)
+        self._starts.append(_Start(time.perf_counter(), host_bytes, gpu_bytes, *where))
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        start, gpu_bytes, ended = _open.starts.pop(), None, None
+        own = [start for start in self._starts if start.thread == threading.get_ident()]
+        start, gpu_bytes, ended = (own or self._starts)[-1], None, None
+        self._starts.remove(start)
+        _depth.set(min(start.depth, _depth.get()))
         try:
             _wait_for_gpu()
             ended, gpu_bytes = time.perf_counter(), _gpu_bytes()
@@ -95,13 +101,13 @@ class trace:
                 raise
         finally:
             self.seconds = (ended or time.perf_counter()) - start.moment
-            if _has_nvtx():
-                torch.cuda.nvtx.range_pop()
+            if start.nvtx_range is not None:
+                torch.cuda.nvtx.range_end(start.nvtx_range)
             self.host_bytes = _host_bytes()
             self.gpu_bytes = start.gpu_bytes if gpu_bytes is None else gpu_bytes
             self.host_delta = self.host_bytes - start.host_bytes
             self.gpu_delta = self.gpu_bytes - start.gpu_bytes
-            _log("  " * len(_open.starts) + self._line(kind))
+            _log("  " * start.depth + self._line(kind))
 
     def _line(self, failure: type[BaseException] | None) -> str:
         parts = [f"{self.seconds:.3f} s", _change("host", self.host_bytes, self.host_delta)]

@@ -70,9 +70,10 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
             if compact.is_needed(storage, dtype):
                 return self._put(key, compact.encode(data, dtype, repr(key), storage))
             return self._put(key, inputs.copy(data, repr(key)))
-        if storage != data.storage and compact.is_needed(storage, data.dtype):
-            return self._put(key, compact.encode(data.to("cpu"), data.dtype, repr(key), storage))
-        return self._put(key, data._open().clone(repr(key)))
+        if storage is None or storage == data.storage:
+            return self._put(key, data._open().clone(repr(key)))
+        storage = storage if compact.is_needed(storage, data.dtype) else None
+        return self._put(key, compact.encode(data.to("cpu"), data.dtype, repr(key), storage))
 
     def empty(
         self, key: Key, shape: int | Iterable[int], dtype: torch.dtype = torch.float32

@@ -18,10 +18,10 @@ from featstore.tensor import hotness
 from featstore.tensor.table import Table
 
 _ALIGNMENT = 128
-_PAGE = 2 << 20  # allocators round large blocks up to this
+_PAGE, _ROUNDED_FROM = 2 << 20, 10 << 20  # torch rounds blocks from the second up to the first
 _OVERHEAD = 2048  # alignment, and a view's hit counter
 _MOST_SLOTS = 2**32 - 1
-_MOST_REFILLS = 32  # launches after a write; more are merged into one
+_MOST_REFILLS = 64  # launches after a write; beyond that, neighbouring spans are merged
 _FILL = cuda.Plan(blocks=32)
 
 
@@ -45,7 +45,7 @@ class Request:
                 f"{format_size(nbytes)}, so cached() needs hotness: a score for each row, such as "
                 "its node's degree"
             )
-        if nbytes > 16 * _PAGE:
+        if nbytes > _ROUNDED_FROM:
             nbytes = (nbytes - _OVERHEAD) // _PAGE * _PAGE
         room = nbytes - _OVERHEAD - hotness.index_bytes(table.shape[0])
         return min(max(0, room // table.row_bytes), _MOST_SLOTS)
@@ -116,9 +116,7 @@ class Cache:
         snapshot, width = self._stamps.snapshot(), rows.row_bytes
         spans = [(self._offset, self._offset + rows.length * width)]
         if self._snapshot is not None:
-            spans = self._stamps.changes(self._snapshot, snapshot)
-        if len(spans) > _MOST_REFILLS:
-            spans = [(spans[0][0], spans[-1][1])]
+            spans = self._stamps.changes(self._snapshot, snapshot, _MOST_REFILLS)
         for start, end in spans:
             first = max(0, (start - self._offset) // width)
             last = min(rows.length, -(-(end - self._offset) // width))

@@ -118,6 +118,16 @@ class Gatherer:
             self.count(path, ids.numel())
         return out
 
+    def build_cache(self, device: torch.device) -> None:
+        """Take now the GPU memory that the first gather would."""
+        table, region = self.table, self.table.open()
+        if self.request is not None and table.nbytes:
+            devices.require_cuda()
+            with region.guard:
+                region.refresh()
+                if not region.pin(device.index):
+                    cache.find(self.request, table, region, device.index)
+
     def _fill(self, region: Region, call: "_Call") -> str:
         rows, ids, out, wait, kept = call
         table, device, threads = self.table, out.get_device(), self.threads()

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from featstore.kernels import cpu, cuda
+from featstore.kernels.dtypes import SCALED_TYPES
 from featstore.kernels.rows import BadId, Rows
 from featstore.memory import stamps
 from featstore.memory.region import Region
@@ -21,7 +22,7 @@ def write(table: Table, selection: keys.Selection, values: Any, threads: int) ->
     region = table.require_writable("it cannot be written")
     with region.guard, forks.torch_ops():
         rows = table.rows(region)
-        values = _as_tensor(values, table.dtype)
+        values = _as_tensor(values, table)
         region.settle(to_write=True)
         if _overlaps(values, rows):
             values = values.clone()
@@ -52,18 +53,17 @@ def write(table: Table, selection: keys.Selection, values: Any, threads: int) ->
 def announce(table: Table, where: torch.Tensor | range | None) -> None:
     """Tell the caches of every process that these rows, or any rows, have changed."""
     region = table.open()
-    marks = stamps.of(region) if region.shared else region.stamps
-    if marks is None or not table.nbytes:
+    if not table.nbytes:
         return
     if isinstance(where, torch.Tensor) and where.numel() <= _MOST_ANNOUNCED:
         rows = where.cpu().numpy().reshape(-1).astype(np.int64) % table.shape[0]
-        marks.mark(table.offset + rows * table.row_bytes, table.row_bytes)
+        stamps.announce(region, table.offset + rows * table.row_bytes, table.row_bytes)
         return
     span = where if isinstance(where, range) else range(table.shape[0])
     if span:
         first, last = sorted((span[0], span[-1]))
         start = table.offset + first * table.row_bytes
-        marks.mark(np.array([start]), (last - first + 1) * table.row_bytes)
+        stamps.announce(region, np.array([start]), (last - first + 1) * table.row_bytes)
 
 
 def _encode_rows(table: Table, ids: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
@@ -76,12 +76,14 @@ def _encode_rows(table: Table, ids: torch.Tensor, values: torch.Tensor) -> torch
     return codes.view(shape)
 
 
-def _as_tensor(values: Any, dtype: torch.dtype) -> torch.Tensor:
+def _as_tensor(values: Any, table: Table) -> torch.Tensor:
+    """Values for a compact table stay as wide as they are, so that encoding sees an overflow."""
+    dtype = table.dtype
     values = cupy_arrays.to_torch(values)
     if isinstance(values, np.ndarray):
         values = torch.from_numpy(np.require(values, np.dtype(values.dtype.name), ("C", "A", "W")))
     if not isinstance(values, torch.Tensor):
-        return torch.tensor(values, dtype=dtype, device="cpu")
+        return torch.tensor(values, dtype=torch.float64 if table.storage else dtype, device="cpu")
     if values.layout != torch.strided or not (values.is_cpu or values.is_cuda):
         raise TypeError("the rows to write must be a dense tensor on the CPU or a CUDA GPU")
     if not torch.can_cast(values.dtype, dtype):
@@ -89,6 +91,8 @@ def _as_tensor(values: Any, dtype: torch.dtype) -> torch.Tensor:
             f"writing {values.dtype} rows to a {dtype} table would lose values; "
             f"call .to({dtype}) if that is meant"
         )
+    if table.storage and values.dtype in SCALED_TYPES:
+        dtype = values.dtype
     return values.detach().to(dtype).resolve_conj().resolve_neg()
 
 

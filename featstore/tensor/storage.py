@@ -96,12 +96,25 @@ def encode_elements(table: Table, key: tuple[Any, ...], values: torch.Tensor) ->
     """The codes for writing `values` at any key."""
     columns = _columns(table)[key]
 
+    codes = torch.empty(values.shape, dtype=table.stored_dtype, device="cpu")
+    done = 0
+
     def place(index: int) -> tuple[int, int]:
         rows = torch.arange(table.shape[0], device="cpu").view(-1, *[1] * (len(table.shape) - 1))
-        row = rows.expand(table.shape)[key].reshape(-1)[index]
-        return int(row), int(columns.reshape(-1)[index])
+        at = tuple(map(int, np.unravel_index(done + index, values.shape)))
+        return int(rows.expand(table.shape)[key][at]), int(columns[at])
 
-    return _encode(table, values, columns, place)
+    for target, part, its_columns in _in_step(codes, values, columns):
+        target.copy_(_encode(table, part, its_columns, place))
+        done += part.numel()
+    return codes
+
+
+def _in_step(*tensors: torch.Tensor) -> Iterator[tuple[torch.Tensor, ...]]:
+    """Matching chunks of tensors that have one shape."""
+    alike = [torch.atleast_1d(tensor) for tensor in tensors]
+    step = max(1, _CHUNK // max(1, math.prod(alike[0].shape[1:])))
+    return zip(*(tensor.split(step) for tensor in alike), strict=True)
 
 
 def decode_elements(table: Table, key: tuple[Any, ...], codes: torch.Tensor) -> torch.Tensor:
@@ -114,7 +127,10 @@ def decode_elements(table: Table, key: tuple[Any, ...], codes: torch.Tensor) -> 
     values = torch.empty(ramp.shape, dtype=table.dtype, device="cpu")
     rows = table.rows(table.open())._replace(address=ramp.data_ptr(), length=len(ramp))
     cpu.gather(rows, every, values.data_ptr(), table.dtype, 1)
-    return values[codes.long(), _columns(table)[key]].clone()
+    found = torch.empty(codes.shape, dtype=table.dtype, device="cpu")
+    for target, part, columns in _in_step(found, codes, _columns(table)[key]):
+        target.copy_(values[part.long(), columns])
+    return found
 
 
 def _columns(table: Table) -> torch.Tensor:

@@ -208,7 +208,7 @@ class UnifiedTensor:
         """
         table, parsed = self._open(), budgets.parse(budget)
         check_cast(table.dtype, dtype := dtype or table.dtype)
-        convert = cupy_arrays.from_torch if cupy_arrays.is_cupy(ids) else lambda rows: rows
+        given = ids
         if ids is None:
             ids = range(len(self))
         elif (ids := keys.as_ids(table, ids)).ndim != 1:
@@ -218,9 +218,13 @@ class UnifiedTensor:
                 cpu.check_ids(table.rows(table.open()), ids.cpu(), self._gatherer.threads())
             except BadId as bad:
                 raise table.out_of_range(bad.value, bad.position) from None
+        if self._bind().type == "cuda":
+            self._gatherer.build_cache(self._bind())  # first, as it takes from the same free memory
         step = reads.rows_per_piece(table, parsed, dtype, self._bind())
         pieces = (keys.expand(ids[start : start + step]) for start in range(0, len(ids), step))
-        return (convert(self.gather(piece, dtype=dtype)) for piece in pieces)
+        if cupy_arrays.is_cupy(given):
+            pieces = (cupy_arrays.from_torch(piece) for piece in pieces)
+        return (self.gather(piece, dtype=dtype) for piece in pieces)
 
     def __setitem__(self, key: Any, rows: Any) -> None:
         """Write rows from the CPU or a GPU. Of repeated ids, the last wins."""
@@ -255,6 +259,7 @@ class UnifiedTensor:
         table = self._open()
         region = table.open()
         with region.guard:
+            region.refresh()
             region.settle()
             scatter.announce(table, None)
 

@@ -41,7 +41,7 @@ def card(monkeypatch):
     """An 80 GiB card, and this process's allocator on it."""
 
     def set_up(free, held=0, used=0):
-        pool = gpu_memory.Pool(held * GIB, None if used is None else used * GIB)
+        pool = gpu_memory.Pool(held and held * GIB, used and used * GIB)
         monkeypatch.setattr(gpu_memory, "driver_memory", lambda _: (int(free * GIB), 80 * GIB))
         monkeypatch.setattr(gpu_memory, "pool", lambda _: pool)
 
@@ -75,13 +75,18 @@ def test_workers_get_equal_parts_whoever_comes_first(card):
 
 
 def test_torchruns_workers_divide_a_card(card, monkeypatch):
-    card(free=64)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    card(free=30, held=24, used=24)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "test")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     assert budgets.resolve(0.5, 0) == 8 * GIB
+    monkeypatch.delenv("TORCHELASTIC_RUN_ID")  # now each rank was shown a card of its own
+    assert budgets.resolve(0.5, 0) == 15 * GIB
 
 
-def test_a_pool_that_does_not_count_is_taken_as_full_and_said(card):
-    card(free=10, held=60, used=None)
+@pytest.mark.parametrize("held", [60, None])
+def test_a_pool_that_does_not_count_is_taken_as_full_and_said(card, held):
+    card(free=10, held=held, used=None)
     with pytest.warns(fs.FeatstoreWarning, match="enable_statistics"):
         assert budgets.resolve("auto", 0) == 5 * GIB
     budgets.check_fits(50 * GIB, 0, "it")  # it may fit, so the allocation gets to decide
@@ -147,7 +152,7 @@ def test_the_users_own_rmm_set_up(tmp_path):
         cached = u.cached("auto", ids)
         with fs.trace("read"):
             assert torch.equal(cached.gather(ids[:9000]).cpu(), x[ids[:9000]])
-        assert 0 < cached.stats().cache_bytes <= 64 << 20
+        assert 0 < cached.stats().cache_bytes <= 32 << 20
         try:
             u.cached("100MiB", ids).gather([0])
         except MemoryError as error:

@@ -1,5 +1,6 @@
 import re
 import subprocess
+import time
 
 import pytest
 import torch
@@ -27,8 +28,8 @@ def test_nested_blocks_log_a_line_each_and_start_no_process(caplog, monkeypatch)
 def test_a_decorator_recurses_and_reports_a_failure(caplog, monkeypatch):
     ranges = []
     monkeypatch.setattr(trace, "_has_nvtx", lambda: True)
-    monkeypatch.setattr(torch.cuda.nvtx, "range_push", ranges.append)
-    monkeypatch.setattr(torch.cuda.nvtx, "range_pop", lambda: ranges.append(None))
+    monkeypatch.setattr(torch.cuda.nvtx, "range_start", lambda title: ranges.append(title) or 7)
+    monkeypatch.setattr(torch.cuda.nvtx, "range_end", ranges.append)
 
     @(traced := fs.trace("step"))
     def step(depth):
@@ -37,7 +38,21 @@ def test_a_decorator_recurses_and_reports_a_failure(caplog, monkeypatch):
     with pytest.raises(KeyError):
         step(1)
     assert [line.endswith("raised KeyError") for line in caplog.messages] == [True, True]
-    assert ranges == ["step", "step", None, None] and traced.seconds > 0 and step.__name__ == "step"
+    assert ranges == ["step", "step", 7, 7] and traced.seconds > 0 and step.__name__ == "step"
+
+
+def test_blocks_may_overlap():
+    def lazy():
+        with inner:
+            yield
+
+    inner, steps = fs.trace("inner"), lazy()
+    with fs.trace("outer") as outer:
+        time.sleep(0.05)
+        next(steps)
+    assert outer.seconds >= 0.05 and inner.seconds == 0
+    steps.close()
+    assert inner.seconds > 0
 
 
 def test_misuse():

@@ -172,7 +172,7 @@ def test_a_cuda_graph_never_reads_a_stale_cache(table, whole):
 
 
 @gpu
-@pytest.mark.parametrize("budget", [3_000_000, 100 << 20])
+@pytest.mark.parametrize("budget", [3_000_000, 20_000_000, 100 << 20, 256 << 20])
 def test_gpu_memory_stays_within_the_budget_and_is_released(budget):
     store = fs.FeatureStore()
     cached = store.empty("feat", (1 << 20, 64)).cached(budget, torch.rand(1 << 20))
@@ -180,10 +180,10 @@ def test_gpu_memory_stays_within_the_budget_and_is_released(budget):
     with fs.trace("fill") as filled:
         cached.gather([0])
         cached.to("cuda").gather([0])  # shares the cache
-    assert 0.95 * budget < cached.stats().cache_bytes <= filled.gpu_delta <= budget
+    assert 0.9 * budget < cached.stats().cache_bytes <= filled.gpu_delta <= budget
     with fs.trace("close") as closed:
         store.close()
-    assert closed.gpu_delta <= -0.95 * budget
+    assert closed.gpu_delta <= -0.9 * budget
 
 
 @gpu

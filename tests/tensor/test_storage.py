@@ -183,3 +183,17 @@ def test_encoding_streams(tmp_path):
         assert peak() - before < u.stored_bytes + x.numel() * 4 // 3
         """,
     )
+
+
+def test_a_wider_value_is_checked_before_it_is_narrowed():
+    u = add(torch.ones(3, 2), "float16")
+    for value in (1e39, torch.tensor(1e300, dtype=torch.float64)):
+        with pytest.raises(ValueError, match="row 1, column 0"):
+            u[1] = value
+
+
+def test_a_view_can_change_its_storage():
+    small = add(torch.rand(5, 3).half(), "int8")
+    plain = add(small, "float16")
+    assert plain.storage is None
+    assert_same(plain.host, small[:])
