@@ -23,7 +23,8 @@ lint: $(VENV)/.tools
 	$(BIN)/lint-imports --no-cache
 
 # Needs a GPU and the CUDA toolkit. Without torch's caching, every tensor has bounds of its own.
-SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
+# API errors are left out: on import, cuda-bindings probes for functions that a driver may lack.
+SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --report-api-errors no
 SANITIZED = paths_agree or bad_id_on or bit_exact or any_alignment or any_size or same_bits \
 	or last_of_repeated or writes_reach
 

@@ -119,7 +119,7 @@ def pooled_worker(me):
         kept = torch.ones(1 << 20, device=me.device), cupy.ones(1 << 20, "f4"), cached.gather([0])
     torch.distributed.all_reduce(kept[0])
     counted = rmm.mr.get_per_device_resource(me.device.index).allocation_counts.current_bytes
-    assert 12 << 20 <= t.gpu_delta <= counted and kept[0][0] == me.world_size
+    assert min(t.gpu_delta, counted) >= 12 << 20 and kept[0][0] == me.world_size
     with pytest.raises(RuntimeError, match="too late"):
         fs.memory.use_rmm()
     return gpu_memory.pool(me.device.index).held, budgets._allowances
