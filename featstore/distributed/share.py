@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
+from featstore.distributed import groups
 from featstore.memory.region import Region
 from featstore.memory.segment import Segment
 
@@ -55,7 +56,7 @@ def share(store: Shared | None) -> Shared:
             raise ValueError("share() was given None, and there is no other rank to give a store")
         return store
     with contextlib.ExitStack() as cleanup:
-        group = cleanup.enter_context(_cpu_group())
+        group = groups.for_cpu()
         offer, problem = None, None
         if store is not None:
             try:
@@ -74,19 +75,6 @@ def share(store: Shared | None) -> Shared:
         _raise_problems(_from_all(problem, group))
     assert store is not None
     return store
-
-
-@contextlib.contextmanager
-def _cpu_group() -> Iterator[Any]:
-    # Over NCCL the exchange would start CUDA, on GPU 0 if the rank has not chosen its own yet.
-    if "gloo" in dist.get_backend():
-        yield None
-        return
-    group = dist.new_group(backend="gloo")
-    try:
-        yield group
-    finally:
-        dist.destroy_process_group(group)
 
 
 def _from_all(own: object, group: Any) -> list[Any]:

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from featstore.distributed import parcel
+from featstore.distributed import groups, parcel
 from featstore.memory import budgets
 from featstore.runtime import devices, placement
 
@@ -95,6 +95,7 @@ def main(rank: int, world_size: int, parent: int, files: Files) -> None:
         os._exit(1)  # an orderly exit could wait for ever on the other ranks
     if dist.is_initialized():
         dist.destroy_process_group()
+    groups.let_threads_finish()
 
 
 def stop_children(pid: int | None) -> None:
@@ -138,6 +139,8 @@ def _join(rank: int, world_size: int, rendezvous: int) -> Worker:
     # Meeting in a file needs no port, where torch's TCP store listens on every interface.
     store = dist.FileStore(f"/proc/self/fd/{rendezvous}", world_size)  # type: ignore[attr-defined]
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, **options)
+    if backend == "gloo":
+        groups.spare(dist.group.WORLD)
     _meet(store, "connected", rank, world_size)  # no rank may hang up while another connects
     if own is not None:
         budgets.share_card(own, gpus.count(own))

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 import featstore as fs
-from featstore.distributed import share
+from featstore.distributed import groups, share
 from tests.support import assert_same, write_script
 
 
@@ -104,3 +104,16 @@ def test_without_a_process_group(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(RuntimeError, match="init_process_group"):
         fs.share(store)
+
+
+def share_twice_without_gloo(me):
+    store = fs.FeatureStore()
+    store["x"] = torch.tensor([me.rank])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "get_backend", lambda *_: "nccl")
+        seen = [fs.share(store if me.rank == giver else None)["x"][0] for giver in (0, 1)]
+        return seen, groups.for_cpu() is groups.for_cpu() is not dist.group.WORLD
+
+
+def test_a_gpu_only_group_gets_one_gloo_group_beside_it():
+    assert fs.launch(share_twice_without_gloo, workers=2) == [([0, 1], True)] * 2

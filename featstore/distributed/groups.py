@@ -1,0 +1,49 @@
+"""Process groups for featstore's own exchanges."""
+
+import contextlib
+import time
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
+
+from featstore.runtime import forks
+
+_for_cpu: tuple[Any, Any] | None = None  # a default group, and the gloo group beside it
+
+
+def spare(group: Any) -> Any:
+    """Keep a gloo group from ever being freed.
+
+    In torch 2.3 its destructor holds the GIL while it joins threads that may need the GIL to drop
+    their last tensor, and so can hang just after a collective.
+    """
+    forks.abandon(group)
+    return group
+
+
+def let_threads_finish() -> None:
+    """Before exit: a gloo thread that asks for the GIL as Python shuts down aborts the process."""
+    for _ in range(100):
+        time.sleep(0.01)
+        states = []
+        for status in Path("/proc/self/task").glob("*/stat"):
+            with contextlib.suppress(OSError):
+                states.append(status.read_text().rpartition(")")[2].split()[0])
+        if states.count("R") <= 1:  # this thread alone
+            return
+
+
+def for_cpu() -> Any:
+    """A group of all ranks that needs no GPU. The first call for a default group is collective.
+
+    Over NCCL an exchange would start CUDA, on GPU 0 if the rank has not chosen its own yet.
+    """
+    global _for_cpu
+    world = dist.group.WORLD
+    if "gloo" in dist.get_backend():
+        return world
+    if _for_cpu is None or _for_cpu[0]() is not world:
+        _for_cpu = weakref.ref(world), spare(dist.new_group(backend="gloo"))
+    return _for_cpu[1]
