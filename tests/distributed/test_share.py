@@ -110,7 +110,7 @@ def share_twice_without_gloo(me):
     store = fs.FeatureStore()
     store["x"] = torch.tensor([me.rank])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dist, "get_backend", lambda *_: "nccl")
+        patch.setattr(dist, "get_backend", lambda *group: "gloo" if group else "nccl")
         seen = [fs.share(store if me.rank == giver else None)["x"][0] for giver in (0, 1)]
         return seen, groups.for_cpu() is groups.for_cpu() is not dist.group.WORLD
 
