@@ -13,6 +13,7 @@ import featstore as fs
 
 WIDTH = 128
 BATCH = 1 << 18
+KINDS = ("Shmem", "AnonPages", "PageTables", "Slab", "VmallocUsed")
 
 
 def kib(path: str, field: str) -> int:
@@ -34,6 +35,7 @@ def read_everything(worker: fs.Worker, store: fs.FeatureStore) -> dict[str, floa
         "pss": kib("/proc/self/smaps_rollup", "Pss") * 1024,
         "available": kib("/proc/meminfo", "MemAvailable") * 1024,
         "parent_pss": kib(f"/proc/{parent_id()}/smaps_rollup", "Pss") * 1024,
+        **{kind: kib("/proc/meminfo", kind) * 1024 for kind in KINDS},
     }
     dist.barrier()
     return figures
@@ -49,7 +51,7 @@ def measure(rows: int, workers: int) -> dict[str, float]:
         found = fs.launch(read_everything, store, workers=workers)
     return {
         "pss": sum(figures["pss"] for figures in found) + found[0]["parent_pss"],
-        "available": found[0]["available"],
+        **{kind: found[0][kind] for kind in ("available", *KINDS)},
         "first_read_s": max(figures["first_read_s"] for figures in found),
     }
 
@@ -67,6 +69,7 @@ def main() -> None:
     results = {
         "copies_by_pss": (full["pss"] - base["pss"]) / nbytes,
         "copies_by_host_memory": (base["available"] - full["available"]) / nbytes,
+        "copies_by_kind": {kind: (full[kind] - base[kind]) / nbytes for kind in KINDS},
         "first_read_s": full["first_read_s"],
     }
     print(json.dumps(results))

@@ -1,14 +1,12 @@
 """Process groups for featstore's own exchanges."""
 
-import contextlib
 import time
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from featstore.runtime import forks
+from featstore.runtime import forks, tasks
 
 _for_cpu: tuple[Any, Any] | None = None  # a default group, and the gloo group beside it
 
@@ -27,11 +25,7 @@ def let_threads_finish() -> None:
     """Before exit: a gloo thread that asks for the GIL as Python shuts down aborts the process."""
     for _ in range(100):
         time.sleep(0.01)
-        states = []
-        for status in Path("/proc/self/task").glob("*/stat"):
-            with contextlib.suppress(OSError):
-                states.append(status.read_text().rpartition(")")[2].split()[0])
-        if states.count("R") <= 1:  # this thread alone
+        if sum(task.running for task in tasks.find("self/task/*")) <= 1:  # this thread alone
             return
 
 

@@ -9,20 +9,18 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from multiprocessing import connection, reduction
-from pathlib import Path
 from typing import Any, TypeVar
 
 from featstore.distributed import parcel, worker
 from featstore.distributed.worker import Failure, Files
 from featstore.memory import memfd
-from featstore.runtime import cgroups, devices
+from featstore.runtime import cgroups, devices, tasks
 
 Result = TypeVar("Result")
 
 _POLL_SECONDS = 0.1
 _TERM_SECONDS = 3.0
 _EXIT_SECONDS = 10.0
-_PF_EXITING = 0x4
 
 
 class WorkerError(RuntimeError):
@@ -145,10 +143,8 @@ class _Child:
         return code is not None and (code != 0 or not os.fstat(self.files.outcome).st_size)
 
     def is_exiting(self) -> bool:
-        if not self.process.is_alive():
-            return False
-        fields = Path(f"/proc/{self.process.pid}/stat").read_text().rpartition(")")[2].split()
-        return bool(int(fields[6]) & _PF_EXITING)
+        alive = self.process.is_alive()
+        return alive and any(task.exiting for task in tasks.find(str(self.process.pid)))
 
     def failure(self) -> Failure | None:
         """What the worker reported, if it raised."""

@@ -11,7 +11,6 @@ import sys
 import time
 import traceback
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +18,7 @@ import torch.distributed as dist
 
 from featstore.distributed import groups, parcel
 from featstore.memory import budgets
-from featstore.runtime import devices, placement
+from featstore.runtime import devices, placement, tasks
 
 _PR_SET_PDEATHSIG = 1
 
@@ -100,10 +99,10 @@ def main(rank: int, world_size: int, parent: int, files: Files) -> None:
 
 def stop_children(pid: int | None) -> None:
     """End what a worker has started, since a worker that is stopped does not clean up."""
-    for status in Path("/proc").glob("[0-9]*/stat"):
-        with contextlib.suppress(OSError):
-            if int(status.read_text().rpartition(")")[2].split()[1]) == pid:
-                os.kill(int(status.parent.name), signal.SIGKILL)
+    for task in tasks.find("[0-9]*"):
+        if task.parent == pid:
+            with contextlib.suppress(OSError):
+                os.kill(task.id, signal.SIGKILL)
 
 
 def _heed_interrupts() -> None:

@@ -5,7 +5,7 @@ import os
 import re
 from fractions import Fraction
 
-from featstore.runtime import devices, gpu_memory
+from featstore.runtime import devices, gpu_memory, placement
 from featstore.runtime.messages import format_size, warn
 
 Budget = int | float | str
@@ -63,12 +63,9 @@ def share_card(device: int, workers: int) -> None:
 
 def _neighbours() -> int:
     """Workers on each card under torchrun and its kin, which say only how many the host has."""
-    local = os.environ.get("LOCAL_WORLD_SIZE", "")
     # Launchers other than torchrun may show each rank only its own card.
     masked = "CUDA_VISIBLE_DEVICES" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ
-    if masked or not local.isdecimal():
-        return 1
-    return max(1, -(-int(local) // devices.gpu_count()))
+    return 1 if masked else -(-placement.local_workers() // devices.gpu_count())
 
 
 def resolve(budget: Budget, device: int) -> int:

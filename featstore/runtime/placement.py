@@ -57,12 +57,17 @@ def bind(rank: int, devices: Sequence[int | None]) -> int:
     return _bound_share
 
 
+def local_workers() -> int:
+    """How many workers the host has, as torchrun and its kin tell it."""
+    told = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return max(1, int(told)) if told.isdecimal() else 1
+
+
 @functools.cache
 def _process_share() -> int:
     cores = len(os.sched_getaffinity(0))
     cores = min(cores, cgroups.cpu_quota() or cores)
-    neighbours = os.environ.get("LOCAL_WORLD_SIZE", "")  # set by torchrun and its kin
-    return max(1, cores // max(1, int(neighbours) if neighbours.isdigit() else 1))
+    return max(1, cores // local_workers())
 
 
 os.register_at_fork(after_in_child=_process_share.cache_clear)

@@ -56,6 +56,11 @@ def _obstacle(data: Data) -> str | None:
     return None if aligned else "is not aligned"
 
 
+def as_tensor(array: npt.NDArray[Any]) -> torch.Tensor:
+    """An array as a tensor, copied only if torch cannot take its layout or byte order."""
+    return torch.from_numpy(np.require(array, np.dtype(array.dtype.name), ("C", "A", "W")))
+
+
 def wrap(data: Data) -> Table:
     dtype = element_type(data)
     if obstacle := _obstacle(data):

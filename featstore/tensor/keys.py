@@ -8,7 +8,7 @@ import torch
 
 from featstore.runtime import forks
 from featstore.runtime.devices import CPU
-from featstore.tensor import cupy_arrays
+from featstore.tensor import cupy_arrays, inputs
 from featstore.tensor.table import Table
 
 _ID_TYPES = (torch.int64, torch.int32)
@@ -121,7 +121,7 @@ def _from_sequence(table: Table, part: Any) -> torch.Tensor:
         raise TypeError(f"ids must be integers or a mask, not {array.dtype}")
     if array.dtype == np.uint8 and array.ndim == 0:
         array = array.astype(np.int64)
-    return torch.from_numpy(np.require(array, np.dtype(array.dtype.name), ("C", "A", "W")))
+    return inputs.as_tensor(array)
 
 
 def _checked(table: Table, index: torch.Tensor) -> torch.Tensor:

@@ -11,7 +11,7 @@ from featstore.kernels.rows import BadId, Rows
 from featstore.memory import stamps
 from featstore.memory.region import Region
 from featstore.runtime import forks
-from featstore.tensor import cupy_arrays, keys, storage
+from featstore.tensor import cupy_arrays, inputs, keys, storage
 from featstore.tensor.route import route_of
 from featstore.tensor.table import Table
 
@@ -81,7 +81,7 @@ def _as_tensor(values: Any, table: Table) -> torch.Tensor:
     dtype = table.dtype
     values = cupy_arrays.to_torch(values)
     if isinstance(values, np.ndarray):
-        values = torch.from_numpy(np.require(values, np.dtype(values.dtype.name), ("C", "A", "W")))
+        values = inputs.as_tensor(values)
     if not isinstance(values, torch.Tensor):
         return torch.tensor(values, dtype=torch.float64 if table.storage else dtype, device="cpu")
     if values.layout != torch.strided or not (values.is_cpu or values.is_cuda):

@@ -14,6 +14,7 @@ import torch
 from featstore.kernels import cpu
 from featstore.kernels.dtypes import SCALED_TYPES
 from featstore.runtime import forks
+from featstore.tensor import inputs
 from featstore.tensor.table import STORED_DTYPES, Table
 
 _CHUNK = 1 << 21  # values encoded at a time
@@ -58,7 +59,7 @@ def _chunks(data: Any) -> Iterator[tuple[int, torch.Tensor]]:
     for start in range(0, len(data), step):
         part = data[start : start + step]
         if isinstance(part, np.ndarray):
-            part = torch.from_numpy(np.require(part, np.dtype(part.dtype.name), ("C", "A", "W")))
+            part = inputs.as_tensor(part)
         yield start, part.detach().reshape(len(part), width)
 
 
