@@ -5,7 +5,6 @@ log-normal degrees. docs/performance.md gives the method.
 """
 
 import argparse
-import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -165,9 +164,8 @@ def main() -> None:
         print("Left out: WholeGraph.")
     results += common.in_own_process(run_cache, nodes, args.repeats, peer_bytes)
     results += run_whole(args.repeats) + run_storage(16 * args.scale, args.repeats)
-    args.out.mkdir(parents=True, exist_ok=True)
     report = {"machine": common.machine() | {"wholegraph": peer}, "results": results}
-    (args.out / "cache.json").write_text(json.dumps(report, indent=1))
+    common.write_report(args.out / "cache.json", report)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What the benchmarks share: tables, ids, timing, and a record of the machine."""
 
 import datetime
+import json
 import multiprocessing
 import os
 import statistics
@@ -87,3 +88,8 @@ def machine() -> dict[str, Any]:
         "cores": len(os.sched_getaffinity(0)),
         "torch": torch.__version__,
     }
+
+
+def write_report(path: Path, report: dict[str, Any]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(report, indent=1))

@@ -73,9 +73,8 @@ def main() -> None:
         "first_read_s": full["first_read_s"],
     }
     print(json.dumps(results))
-    args.out.mkdir(parents=True, exist_ok=True)
     report = {"machine": common.machine(), "gib": args.gib, "workers": args.workers, **results}
-    (args.out / "copies.json").write_text(json.dumps(report, indent=1))
+    common.write_report(args.out / "copies.json", report)
 
 
 if __name__ == "__main__":

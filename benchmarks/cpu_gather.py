@@ -3,7 +3,6 @@
 import argparse
 import functools
 import itertools
-import json
 import time
 from pathlib import Path
 
@@ -44,9 +43,8 @@ def main() -> None:
             ours, theirs = (record[name]["ms"] for name in methods)
             print(f"{row_bytes:9} {count:9,} {ours:13.3f} {theirs:16.3f} {theirs / ours:6.2f}")
             results.append(record)
-    args.out.mkdir(parents=True, exist_ok=True)
     report = {"machine": common.machine(), "gib": args.gib, "results": results}
-    (args.out / "cpu_gather.json").write_text(json.dumps(report, indent=1))
+    common.write_report(args.out / "cpu_gather.json", report)
 
 
 if __name__ == "__main__":

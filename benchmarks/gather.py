@@ -7,7 +7,6 @@ writes results/gather.json and results/gather.png. docs/performance.md gives the
 
 import argparse
 import importlib.util
-import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -165,8 +164,7 @@ def main() -> None:
     if peer:
         results += common.in_own_process(run_wholegraph, cases, args.repeats)
     report = {"machine": common.machine() | {"wholegraph": peer}, "results": results}
-    args.out.mkdir(parents=True, exist_ok=True)
-    (args.out / "gather.json").write_text(json.dumps(report, indent=1))
+    common.write_report(args.out / "gather.json", report)
     plot(report, args.out / "gather.png")
 
 

@@ -33,15 +33,15 @@ def write(table: Table, selection: keys.Selection, values: Any, threads: int) ->
         )
         rest = tuple(parts)
         try:
-            if where is not None and (rest or table.storage):
-                cpu.check_ids(rows, keys.expand(where).cpu(), threads)
-            if where is not None and not rest:
-                if table.storage:
-                    values = _encode_rows(table, keys.expand(where), values)
-                _write_rows(table, region, where, values, threads)
+            if where is None:
+                _write_general(table, region, rest, values.cpu())
+            elif rest:
+                ids = _checked_ids(rows, where, threads)
+                _write_general(table, region, (ids, *rest), values.cpu())
             else:
-                key = rest if where is None else (keys.expand(where).cpu(), *rest)
-                _write_general(table, region, key, values.cpu())
+                if table.storage:
+                    values = _encode_rows(table, _checked_ids(rows, where, threads), values)
+                _write_rows(table, region, where, values, threads)
         except BadId as bad:
             raise table.out_of_range(bad.value, bad.position) from None
         except KeyboardInterrupt:
@@ -64,6 +64,12 @@ def announce(table: Table, where: torch.Tensor | range | None) -> None:
         first, last = sorted((span[0], span[-1]))
         start = table.offset + first * table.row_bytes
         stamps.announce(region, np.array([start]), (last - first + 1) * table.row_bytes)
+
+
+def _checked_ids(rows: Rows, where: torch.Tensor | range, threads: int) -> torch.Tensor:
+    ids = keys.expand(where).cpu()
+    cpu.check_ids(rows, ids, threads)
+    return ids
 
 
 def _encode_rows(table: Table, ids: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
