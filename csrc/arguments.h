@@ -46,11 +46,17 @@ FS_INLINE i64 slot_of(const IndexWord* index, i64 row) {
 struct CacheArgs {
   u64 rows;                // 0: there is no cache
   const IndexWord* index;  // null: every row is cached
-  u64* hits;               // if set, a running count
+  u64* hits;               // if set, running counts: for the cache, then for the window
   // A replayed CUDA graph gets no help from the host. It is given the table's stamp and the one
   // that the cache was filled under, and leaves the cache alone if they differ.
   const volatile u64* stamp;
   const u64* filled;
+};
+
+// Rows that were fetched ahead for a few batches, laid out as a cache's are.
+struct WindowArgs {
+  u64 rows;
+  const IndexWord* index;
 };
 
 // With a cache, ordering puts the hits first, and each part of the list gets a launch of its own.
@@ -72,6 +78,7 @@ struct GatherArgs {
   CacheArgs cache;
   Part part;
   const u32* hit_count;  // unless `part` is kAll
+  WindowArgs window;     // only for a kernel that is compiled to look in one
 };
 
 struct OrderArgs {

@@ -2,7 +2,7 @@
 #include "gather.h"
 
 using namespace featstore;
-using Rows = Gather<FS_FROM, FS_TO, FS_ROW_BYTES, FS_ALIGN, FS_PIECE>;
+using Rows = Gather<FS_FROM, FS_TO, FS_ROW_BYTES, FS_ALIGN, FS_PIECE, FS_WINDOW>;
 
 constexpr u64 kTile = 32 * kLoads;  // slots that a warp takes at a time
 
@@ -30,13 +30,18 @@ __device__ __forceinline__ bool cache_is_current(const CacheArgs& cache) {
   return __syncthreads_or(threadIdx.x == 0 && *cache.stamp == *cache.filled);
 }
 
+__device__ __forceinline__ void add_up(u64* counter, u32 own) {
+  for (int step = 16; step; step /= 2) own += __shfl_down_sync(~0u, own, step);
+  if (threadIdx.x % 32 == 0 && own) atomicAdd(counter, static_cast<u64>(own));
+}
+
 extern "C" __global__ void __launch_bounds__(kBlock) gather(const GatherArgs args) {
   const u64 warp = (static_cast<u64>(blockIdx.x) * blockDim.x + threadIdx.x) / 32;
   const u64 warps = static_cast<u64>(gridDim.x) * blockDim.x / 32;
   const bool use_cache = args.cache.rows && args.part != kMisses && cache_is_current(args.cache);
   const i64 begin = args.part == kMisses ? *args.hit_count : 0;
   const i64 end = args.part == kHits ? *args.hit_count : args.count;
-  u32 hits = 0;
+  Hits hits = {};
   for (u64 tile = warp;; tile += warps) {
     if (args.control) tile = draw_tile(args.control);
     const i64 entry = begin + tile * kTile / Rows::kSlots;
@@ -53,8 +58,6 @@ extern "C" __global__ void __launch_bounds__(kBlock) gather(const GatherArgs arg
     FS_UNROLL
     for (int i = 0; i < kLoads; ++i) Rows::store(args, items[i], chunks[i]);
   }
-  if (use_cache && args.cache.hits) {
-    for (int step = 16; step; step /= 2) hits += __shfl_down_sync(~0u, hits, step);
-    if (threadIdx.x % 32 == 0 && hits) atomicAdd(args.cache.hits, static_cast<u64>(hits));
-  }
+  if (use_cache && args.cache.hits) add_up(args.cache.hits, hits.cache);
+  if (FS_WINDOW && args.cache.hits) add_up(args.cache.hits + 1, hits.window);
 }

@@ -12,8 +12,10 @@ namespace featstore {
 
 struct alignas(16) Chunk { u32 words[4]; };
 
+struct Hits { u32 cache, window; };
+
 // kAlign divides every row's address, and is at most 128. A store covers kPiece bytes of the source.
-template <class From, class To, i64 kRowBytes, int kAlign, int kPiece>
+template <class From, class To, i64 kRowBytes, int kAlign, int kPiece, bool kWindow>
 struct Gather {
   static constexpr i64 kUnit = kRowBytes >= 128 ? 128 : 16;
   static constexpr i64 kSpan = kRowBytes + (kAlign < kUnit ? kUnit - kAlign : 0);
@@ -34,8 +36,8 @@ struct Gather {
     char* row;   // in the output; null if this slot has nothing to do
   };
 
-  // Slots count from entry `begin`. A cached row adds one to `hits`, in its first slot.
-  static FS_INLINE Item locate(const GatherArgs& args, i64 begin, i64 end, u64 slot, bool use_cache, u32& hits) {
+  // Slots count from entry `begin`. A row found on the GPU adds one to `hits`, in its first slot.
+  static FS_INLINE Item locate(const GatherArgs& args, i64 begin, i64 end, u64 slot, bool use_cache, Hits& hits) {
     // Staged rows lie one after another, so their slots need no padding to fill whole lines.
     const bool packed = kAlign >= 16 && !args.ids;
     const i64 nth = packed ? slot / kChunks : slot / kSlots;
@@ -48,8 +50,15 @@ struct Gather {
     Item item = {0, within, args.out + position * kOutBytes};
     if (row >= 0) {
       const i64 cached = !use_cache ? -1 : args.cache.index ? slot_of(args.cache.index, row) : row;
-      const u64 start = cached < 0 ? args.table + row * kRowBytes : args.cache.rows + cached * kRowBytes;
-      hits += cached >= 0 && within == 0;
+      u64 start = cached < 0 ? args.table + row * kRowBytes : args.cache.rows + cached * kRowBytes;
+      hits.cache += cached >= 0 && within == 0;
+      if constexpr (kWindow) {
+        const i64 ahead = slot_of(args.window.index, row);
+        if (cached < 0 && ahead >= 0) {
+          start = args.window.rows + ahead * kRowBytes;
+          hits.window += within == 0;
+        }
+      }
       if (kAlign < kUnit && !packed) item.offset -= start % kUnit;
       item.source = start + item.offset;
     } else if (within == 0 && args.fault) {
@@ -63,7 +72,7 @@ struct Gather {
     Chunk chunk = {};
     if (!item.source) return chunk;
     const u64 end = args.table + args.rows * kRowBytes;
-    // The first and last chunk of a table may reach outside it. A cache is padded.
+    // The first and last chunk of a table may reach outside it. Caches and windows are padded.
     const bool at_edge = args.table - item.source - 1 < 15 || end - item.source - 1 < 15;
     if (kAlign >= 16 || !at_edge) return *reinterpret_cast<const Chunk*>(item.source);
     FS_UNROLL

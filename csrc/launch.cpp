@@ -29,12 +29,13 @@ struct Call {
   char* out;
   Fault* fault;
   u64 mark;
-  i64 blocks, buckets, threads, wait;
-  char* scratch;  // fs_scratch_bytes of GPU memory, if there are buckets
+  i64 blocks, buckets, threads, ascending, wait;
+  char* scratch;  // fs_scratch_bytes of GPU memory, if there are buckets or the ids ascend
   Ring* ring;     // if there are threads
   i64* host_ids;  // pinned room for `count` ids, likewise
   const Scale* scales;
   CacheArgs cache;
+  WindowArgs window;
 };
 
 namespace {
@@ -143,7 +144,13 @@ i64 run(const Call& call) {
   GatherArgs args = {call.table, call.rows, call.ids, call.id_bytes, nullptr, call.count, call.out, call.fault, call.mark};
   args.scales = call.scales;
   args.cache = call.cache;
-  if (call.buckets) order(call, args);
+  args.window = call.window;
+  if (call.buckets) {
+    order(call, args);
+  } else if (call.ascending) {
+    args.control = reinterpret_cast<Control*>(call.scratch);
+    driver().set_words(args.control, 0, sizeof(Control) / 4, call.stream);
+  }
   if (!call.ring) {
     launch_gather(call, call.blocks, call.stream, args);
     if (call.wait) driver().wait_for_stream(call.stream);

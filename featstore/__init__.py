@@ -7,6 +7,12 @@ from featstore import memory
 from featstore.distributed.launch import WorkerError, launch
 from featstore.distributed.share import share
 from featstore.distributed.worker import Worker
+from featstore.graph.batch import Batch, Block
+from featstore.graph.graph import Graph
+from featstore.graph.sampler import NeighborSampler
+from featstore.loading.fetcher import fetch
+from featstore.loading.link_loader import LinkLoader
+from featstore.loading.neighbor_loader import NeighborLoader
 from featstore.runtime.gpu_memory import MemoryInfo, memory_info
 from featstore.runtime.messages import FeatstoreWarning
 from featstore.runtime.trace import trace
@@ -17,13 +23,20 @@ from featstore.tensor.unified import UnifiedTensor
 __version__ = "0.1.0"
 
 __all__ = [
+    "Batch",
+    "Block",
     "FeatstoreWarning",
     "FeatureStore",
+    "Graph",
+    "LinkLoader",
     "MemoryInfo",
+    "NeighborLoader",
+    "NeighborSampler",
     "Stats",
     "UnifiedTensor",
     "Worker",
     "WorkerError",
+    "fetch",
     "launch",
     "memory",
     "memory_info",

@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error("choose a command")
     try:
         return int(args.run(args))
-    except (OSError, ValueError, TypeError, MemoryError, WorkerError) as error:
+    except (OSError, ValueError, TypeError, IndexError, MemoryError, WorkerError) as error:
         print(f"featstore: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

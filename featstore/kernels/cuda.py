@@ -22,7 +22,7 @@ MAX_IDS = 1 << 26  # in one launch; positions have 32 bits, and ordering takes 1
 _BLOCK = 1024
 _ORDER_KERNELS = ("count_buckets", "scan_buckets", "place_ids")
 
-_pack_call = struct.Struct("28q").pack  # `Call` in csrc/launch.cpp
+_pack_call = struct.Struct("31q").pack  # `Call` in csrc/launch.cpp
 _pack_scatter = struct.Struct("6q").pack
 
 
@@ -33,11 +33,11 @@ def _module(device: int, source: str, macros: Macros) -> Any:
 
 
 @functools.cache
-def _function(device: int, source: str, name: str, macros: Macros = ()) -> Any:
+def function(device: int, source: str, name: str, macros: Macros = ()) -> Any:
     return get_driver().function(device, _module(device, source, macros), name)
 
 
-def gather_macros(rows: Rows, dtype: torch.dtype, out_address: int) -> Macros:
+def gather_macros(rows: Rows, dtype: torch.dtype, out_address: int, window: bool = False) -> Macros:
     """Specialise csrc/gather.cu for a row shape, a cast and the alignment of both sides."""
     align = math.gcd(rows.address, rows.row_bytes, 128)
     if dtype == rows.dtype and rows.decoded is None:
@@ -56,6 +56,7 @@ def gather_macros(rows: Rows, dtype: torch.dtype, out_address: int) -> Macros:
         ("FS_ROW_BYTES", rows.row_bytes),
         ("FS_ALIGN", align),
         ("FS_PIECE", piece),
+        ("FS_WINDOW", int(window)),
     )
 
 
@@ -65,6 +66,7 @@ class Plan(NamedTuple):
     blocks: int  # 0: the whole chip
     buckets: int = 0  # order the ids into at most so many parts of the table; 0: as they come
     threads: int = 0  # CPU threads that share an ordered gather
+    ascending: bool = False  # the ids come in order
 
 
 class CacheArgs(NamedTuple):
@@ -75,6 +77,13 @@ class CacheArgs(NamedTuple):
     hits: int = 0
     stamp: int = 0
     filled: int = 0
+
+
+class WindowArgs(NamedTuple):
+    """Likewise."""
+
+    rows: int = 0
+    words: int = 0
 
 
 class Ids(NamedTuple):
@@ -89,7 +98,7 @@ class Ids(NamedTuple):
         return cls(ids.data_ptr(), ids.element_size(), ids.numel())
 
 
-NO_CACHE = CacheArgs()
+NO_CACHE, NO_WINDOW = CacheArgs(), WindowArgs()
 
 
 class Ring:
@@ -105,7 +114,9 @@ class Ring:
 class Gather:
     """The gather's kernels, compiled and loaded for one row shape."""
 
-    def __init__(self, device: int, rows: Rows, dtype: torch.dtype, out_address: int) -> None:
+    def __init__(
+        self, device: int, rows: Rows, dtype: torch.dtype, out_address: int, window: bool = False
+    ) -> None:
         self._device = torch.device("cuda", device)
         self._driver = get_driver()
         self._scales = None
@@ -113,10 +124,11 @@ class Gather:
             host = (ctypes.c_char * (8 * rows.row_bytes)).from_address(rows.scales)
             self._scales = torch.frombuffer(host, dtype=torch.uint8).to(self._device)
             pins.retire_with(self, device, self._scales)
+        macros = gather_macros(rows, dtype, out_address, window)
         self._handles = (
             self._driver.context(device),
-            int(_function(device, "gather.cu", "gather", gather_macros(rows, dtype, out_address))),
-            *(int(_function(device, "order.cu", name)) for name in _ORDER_KERNELS),
+            int(function(device, "gather.cu", "gather", macros)),
+            *(int(function(device, "order.cu", name)) for name in _ORDER_KERNELS),
         )
 
     def run(
@@ -128,6 +140,7 @@ class Gather:
         fault: tuple[int, int],
         wait: bool,
         cache: CacheArgs = NO_CACHE,
+        window: WindowArgs = NO_WINDOW,
         ring: Ring | None = None,
         graph_memory: list[object] | None = None,
     ) -> int:
@@ -138,8 +151,8 @@ class Gather:
         `graph_memory` takes what its replays will need.
         """
         length, scratch, host_ids = ids.length, None, None
-        if plan.buckets:
-            nbytes = library().fs_scratch_bytes(length, plan.buckets)
+        if plan.buckets or plan.ascending:
+            nbytes = library().fs_scratch_bytes(length if plan.buckets else 0, plan.buckets)
             scratch = gpu_memory.empty((nbytes,), torch.uint8, self._device, graph_memory)
         if ring is not None:
             host_ids = torch.empty(length, dtype=torch.int64, device="cpu", pin_memory=True)
@@ -157,6 +170,7 @@ class Gather:
             0 if host_ids is None else host_ids.data_ptr(),
             0 if self._scales is None else self._scales.data_ptr(),
             *cache,
+            *window,
         )
         return self._driver.checked("the gather", library().fs_run_gather(call))
 
@@ -170,7 +184,7 @@ def scatter(rows: Rows, row_ids: torch.Tensor, values: torch.Tensor, stream: int
     """Write `values` to valid, non-negative int64 rows. Of repeated rows the last wins."""
     device = values.device.index
     piece = math.gcd(rows.address, rows.row_bytes, values.data_ptr(), 16)
-    function = _function(device, "scatter.cu", "scatter", (("FS_PIECE", piece),))
+    kernel = function(device, "scatter.cu", "scatter", (("FS_PIECE", piece),))
     ordered, positions = torch.sort(row_ids, stable=True)
     pieces = rows.row_bytes // piece
     argument = _pack_scatter(
@@ -182,4 +196,4 @@ def scatter(rows: Rows, row_ids: torch.Tensor, values: torch.Tensor, stream: int
         pieces,
     )
     blocks = min(32, -(-len(ordered) * pieces // _BLOCK))
-    get_driver().launch(device, function, blocks, _BLOCK, stream, argument)
+    get_driver().launch(device, kernel, blocks, _BLOCK, stream, argument)

@@ -14,6 +14,11 @@ _ARGUMENTS: dict[str, list[type[ctypes.c_char_p | ctypes.c_int64]]] = {
     "fs_run_gather": [_STRUCT],
     "fs_ring_bytes": [],
     "fs_create_ring": [_NUMBER] * 2,
+    "fs_pass_on_cpu": [_STRUCT, _STRUCT, _NUMBER, _NUMBER, _NUMBER],
+    "fs_pass_on_gpu": [_NUMBER, _NUMBER, _NUMBER, _STRUCT, _NUMBER, _NUMBER, _NUMBER],
+    "fs_survey_edges": [_STRUCT, _NUMBER],
+    "fs_build_csc": [_STRUCT],
+    "fs_weigh_edges": [_STRUCT],
 }
 
 

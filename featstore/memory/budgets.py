@@ -23,6 +23,10 @@ _FORMS = 'a number of bytes, a size such as "8GiB" or "500MB", a fraction such a
 _allowances: dict[int, int] = {}
 
 
+class DoesNotFit(MemoryError):
+    """An explicit budget is more than the GPU has free."""
+
+
 def parse(budget: object) -> Budget:
     """Return bytes as an int, a fraction as a float, or `AUTO`."""
     if isinstance(budget, str):
@@ -97,7 +101,7 @@ def check_fits(nbytes: int, device: int, purpose: str) -> None:
 
 def does_not_fit(nbytes: int, device: int, purpose: str) -> MemoryError:
     free = format_size(gpu_memory.memory_info(device).free)
-    return MemoryError(
+    return DoesNotFit(
         f"{purpose} needs {format_size(nbytes)}, which does not fit in the {free} free on GPU "
         f'{device}. Give a smaller budget, a fraction, or "auto".'
     )

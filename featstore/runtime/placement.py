@@ -78,3 +78,8 @@ def core_share() -> int:
     share = _bound_share or _process_share()
     loader = get_worker_info()
     return max(1, share // loader.num_workers) if loader else share
+
+
+def threads(most: int | None) -> int:
+    """The core share, within a user's limit."""
+    return core_share() if most is None else min(core_share(), most)

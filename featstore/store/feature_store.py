@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from featstore.graph.graph import Graph
 from featstore.runtime.messages import format_size
 from featstore.tensor import binding, inputs, subclasses
 from featstore.tensor import storage as compact
@@ -47,6 +48,24 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
     def __init__(self, *, cpu_threads: int | None = None) -> None:
         self._cpu_threads = check_threads(cpu_threads)
         self._views: dict[Key, UnifiedTensor] | None = {}
+        self._graph: Graph | None = None
+        self._cards: Any = None  # what its loaders share; see loading/cards.py
+
+    @property
+    def graph(self) -> Graph | None:
+        """The graph that loaders sample. It can be set, and travels with the store."""
+        self._open()
+        return self._graph
+
+    @graph.setter
+    def graph(self, graph: Graph | None) -> None:
+        self._open()
+        if graph is not None and not isinstance(graph, Graph):
+            raise TypeError(
+                f"store.graph must be a Graph, not {type(graph).__name__}; make one with "
+                "Graph.from_edge_index"
+            )
+        self._graph = graph
 
     def add(
         self, key: Key, data: inputs.Data | UnifiedTensor, storage: str | None = None
@@ -93,7 +112,10 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
         Their views raise from then on. Other processes, and tensors from `UnifiedTensor.host` or
         `UnifiedTensor.as_cuda`, keep the memory that they use.
         """
+        if self._cards is not None:
+            self._cards.close()
         views, self._views = self._views, None
+        self._graph = self._cards = None
         for view in (views or {}).values():
             view._table.close()
 
@@ -131,19 +153,22 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
             return "FeatureStore(closed)"
         tables = (f"{key!r}: {tuple(u.shape)} {u.dtype}" for key, u in self._views.items())
         size = format_size(sum(view.stored_bytes for view in self._views.values()))
-        return f"FeatureStore({{{', '.join(tables)}}}, {size})"
+        graph = "" if self._graph is None else f", {self._graph}"
+        return f"FeatureStore({{{', '.join(tables)}}}, {size}{graph})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduce(by_handle=False)
 
     def __copy__(self) -> "FeatureStore":
-        return self._with([view._open().alias() for view in self.values()])
+        return self._with([view._open().alias() for view in self.values()], self._graph)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FeatureStore":
-        return self._with([copy.deepcopy(view._open(), memo) for view in self.values()])
+        tables = [copy.deepcopy(view._open(), memo) for view in self.values()]
+        return self._with(tables, copy.deepcopy(self._graph, memo))
 
-    def _with(self, tables: list[Table]) -> "FeatureStore":
+    def _with(self, tables: list[Table], graph: Graph | None) -> "FeatureStore":
         store = FeatureStore(cpu_threads=self._cpu_threads)
+        store.graph = graph
         for (key, view), table in zip(self.items(), tables, strict=True):
             store._open()[key] = UnifiedTensor._of(table, view._binding, view.cpu_threads)
         return store
@@ -151,8 +176,13 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
     def _reduce(self, by_handle: bool) -> tuple[Any, ...]:
         record = Binding.for_handle if by_handle else Binding.for_pickle
         tables = [(key, u._open(), record(u._binding), u.cpu_threads) for key, u in self.items()]
-        recipe = _load, ({"tables": tables, "cpu_threads": self._cpu_threads},)
-        return subclasses.keep(recipe, self, FeatureStore, ("_views", "_cpu_threads"))
+        recipe = (
+            _load,
+            ({"tables": tables, "cpu_threads": self._cpu_threads, "graph": self._graph},),
+        )
+        return subclasses.keep(
+            recipe, self, FeatureStore, ("_views", "_cpu_threads", "_graph", "_cards")
+        )
 
     def __init_subclass__(cls) -> None:
         reduction.register(cls, _by_handle)
@@ -174,6 +204,7 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
 def _load(state: dict[str, Any]) -> FeatureStore:
     """Stored pickles name this function: keep its place, and every field that it reads."""
     store = FeatureStore(cpu_threads=state["cpu_threads"])
+    store.graph = state.get("graph")
     bindings = binding.restore(device for _, _, device, _ in state["tables"])
     for (key, table, _, threads), bound in zip(state["tables"], bindings, strict=True):
         store._open()[key] = UnifiedTensor._of(table, bound, threads)

@@ -93,7 +93,8 @@ class Cache:
         self._snapshot: stamps.Snapshot | None = None
         self._refilled: torch.cuda.Event | None = None
         self._lock = threading.Lock()
-        self._addresses = (self._rows.data_ptr(), 0 if self.whole else self._words.data_ptr())
+        self.index = 0 if self.whole else self._words.data_ptr()
+        self._addresses = (self._rows.data_ptr(), self.index)
         self.nbytes, self.length = memory.nbytes, count
         pins.retire_with(self, device, (memory, self._notes))
 
@@ -146,7 +147,7 @@ def find(request: Request, table: Table, region: Region, device: int) -> Cache |
     if built is None or device not in built:
         if get_driver().is_capturing():
             raise RuntimeError("gather once from a cached view before capturing it in a CUDA graph")
-        with _building:
+        with _building, torch.inference_mode(False):  # it is refilled in any mode
             built = table.caches.setdefault(request, {})
             if device not in built:
                 built[device] = _build(request, table, region, device)

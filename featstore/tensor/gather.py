@@ -32,12 +32,12 @@ class Gatherer:
         self._path: str | None = None
         self._loose_bytes = 0  # stored bytes read without going by row
         self._graph_memory: list[object] = []  # what the replays of captured calls use
+        self.rows_ahead = 0  # read from the host into windows
         self._hits = 0
         self._hit_counters: dict[int, torch.Tensor] = {}
 
     def threads(self) -> int:
-        share = placement.core_share()
-        return share if self.cpu_threads is None else min(share, self.cpu_threads)
+        return placement.threads(self.cpu_threads)
 
     def count(self, path: str, rows: int, loose_bytes: int = 0) -> None:
         self._path = path
@@ -46,14 +46,16 @@ class Gatherer:
 
     def stats(self) -> Stats:
         table, rows, hits, held = self.table, sum(self._paths.values()), self._hits, []
+        from_windows = 0
         if not forks.cuda_is_lost():
             for device, counter in self._hit_counters.items():
                 torch.cuda.synchronize(device)
-                hits += int(counter)
+                hits += int(counter[0])
+                from_windows += int(counter[1])
         if self.request is not None:
             held = [built for built in table.caches.get(self.request, {}).values() if built]
         stored = rows * table.row_bytes + self._loose_bytes
-        host_bytes = stored - hits * table.row_bytes
+        host_bytes = stored + (self.rows_ahead - from_windows - hits) * table.row_bytes
         return Stats(
             rows=rows,
             cache_hits=hits,
@@ -97,8 +99,12 @@ class Gatherer:
         dtype: torch.dtype,
         out: torch.Tensor | None,
         wait: bool,
+        window: cuda.WindowArgs = cuda.NO_WINDOW,
     ) -> torch.Tensor:
-        """Gather on the current stream. Unless told to wait, only queue the kernel."""
+        """Gather on the current stream. Unless told to wait, only queue the kernel.
+
+        `window` holds rows that were fetched ahead. It is tried after the cache.
+        """
         table, region = self.table, self.table.open()
         devices.require_cuda()
         capturing = torch.cuda.is_current_stream_capturing()
@@ -111,14 +117,14 @@ class Gatherer:
             out = gpu_memory.empty((*ids.shape, *table.shape[1:]), dtype, device, kept)
         with region.guard:
             try:
-                path = self._fill(region, _Call(table.rows(region), ids, out, wait, kept))
+                path = self._fill(region, _Call(table.rows(region), ids, out, wait, kept, window))
             except BadId as bad:
                 raise table.out_of_range(bad.value, bad.position) from None
         if not capturing:
             self.count(path, ids.numel())
         return out
 
-    def build_cache(self, device: torch.device) -> None:
+    def build_cache(self, device: torch.device) -> cache.Cache | None:
         """Take now the GPU memory that the first gather would."""
         table, region = self.table, self.table.open()
         if self.request is not None and table.nbytes:
@@ -126,10 +132,11 @@ class Gatherer:
             with region.guard:
                 region.refresh()
                 if not region.pin(device.index):
-                    cache.find(self.request, table, region, device.index)
+                    return cache.find(self.request, table, region, device.index)
+        return None
 
     def _fill(self, region: Region, call: "_Call") -> str:
-        rows, ids, out, wait, kept = call
+        rows, ids, out, wait, kept, window = call
         table, device, threads = self.table, out.get_device(), self.threads()
         if not table.nbytes or not ids.numel():
             # There are no bytes to read, yet the ids may be wrong.
@@ -137,7 +144,7 @@ class Gatherer:
                 cpu.check_ids(rows, ids.cpu(), threads)
             return KERNEL
         route = route_of(table, device)
-        kernel = route.kernel(region, rows, out.dtype, out.data_ptr())
+        kernel = route.kernel(region, rows, out.dtype, out.data_ptr(), bool(window.words))
         if kernel is None:
             region.settle()
             staging.gather_alone(rows, ids.cpu(), out, threads)
@@ -149,6 +156,8 @@ class Gatherer:
         if held:
             counter = 0 if held.whole or kept is not None else self._hit_counter(device)
             cached = held.arguments(rows, counter, kept is not None)
+        elif window.words:
+            cached = cuda.CacheArgs(hits=self._hit_counter(device))
         if wait:
             slot = faults.for_this_thread()
             pins.registry.catch_up()
@@ -170,7 +179,7 @@ class Gatherer:
 
     def _hit_counter(self, device: int) -> int:
         if device not in self._hit_counters:
-            counter = torch.zeros((), dtype=torch.int64, device=device)
+            counter = torch.zeros(2, dtype=torch.int64, device=device)
             torch.cuda.current_stream(device).synchronize()  # before any stream adds to it
             pins.retire_with(self, device, counter)
             self._hit_counters.setdefault(device, counter)
@@ -183,6 +192,7 @@ class _Call(NamedTuple):
     out: torch.Tensor
     wait: bool
     graph_memory: list[object] | None  # None unless a CUDA graph is being captured
+    window: cuda.WindowArgs
 
 
 def _run(
@@ -194,19 +204,19 @@ def _run(
     threads: int,
 ) -> int:
     """Return how many rows CPU threads delivered."""
-    rows, ids, out, wait, kept = call
+    rows, ids, out, wait, kept, window = call
     device, width, helped = out.get_device(), rows.bytes_as(out.dtype), 0
     parts = (ids,) if ids.numel() <= cuda.MAX_IDS else ids.view(-1).split(cuda.MAX_IDS)
     for index, part in enumerate(parts):
         if part.get_device() != device:
             part = part.to(device, non_blocking=True)
-        if cached.rows and not cached.words:
+        if window.words or (cached.rows and not cached.words):
             chosen = plan.ON_GPU
         else:
             chosen = plan.widen(route.plan(rows, part.numel(), threads, wait), rows, out.dtype)
         start = index * cuda.MAX_IDS
         target, fault = out.data_ptr() + start * width, slot.argument(start)
-        arguments = (rows, cuda.Ids.of(part), target, chosen, fault, wait, cached)
+        arguments = (rows, cuda.Ids.of(part), target, chosen, fault, wait, cached, window)
         if chosen.threads:
             stage = staging.stage_of(device)
             with stage.lock:

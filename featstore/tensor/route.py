@@ -20,21 +20,21 @@ class Route:
     def __init__(self, table: Table, device: int) -> None:
         self._device = device
         self._subject = f"{table.label} ({format_size(table.nbytes)})"
-        self._kernels: dict[tuple[torch.dtype, int, int], cuda.Gather | None] = {}
+        self._kernels: dict[tuple[torch.dtype, int, int, bool], cuda.Gather | None] = {}
         self._costs: plan.Costs | None = None
         self._warned = False
 
     def kernel(
-        self, region: Region, rows: Rows, dtype: torch.dtype, out: int
+        self, region: Region, rows: Rows, dtype: torch.dtype, out: int, window: bool = False
     ) -> cuda.Gather | None:
         """The kernel for this call, with the table pinned; or None, which is said once."""
         if cause := region.pin(self._device):
             self._give_up(f"cannot be pinned: {cause}", PIN_REMEDY)
             return None
-        key = (dtype, rows.address % 128, out % 16)
+        key = (dtype, rows.address % 128, out % 16, window)
         if key not in self._kernels:
             try:
-                self._kernels[key] = cuda.Gather(self._device, rows, dtype, out)
+                self._kernels[key] = cuda.Gather(self._device, rows, dtype, out, window)
             except CudaError as error:
                 self._kernels[key] = None
                 self._give_up(f"has no gather kernel: {error}", "`featstore doctor` tells more.")

@@ -11,7 +11,7 @@ class Stats:
         rows: Rows asked for.
         cache_hits: Rows served from GPU memory.
         host_bytes: Bytes read from host memory.
-        bytes_saved: Bytes that the cache and compact storage kept from being read.
+        bytes_saved: Bytes that the cache, compact storage and folding kept from being read.
         path: What served the latest read: ``"kernel"``, ``"kernel+threads"``, ``"staged"`` or
             ``"cpu"``. None before the first.
         paths: Rows served by each path.

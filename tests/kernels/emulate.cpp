@@ -11,7 +11,7 @@ using namespace featstore;
 
 template <class From, class To, i64 kRowBytes, int kAlign, int kPiece>
 void check(const char* name, u64 table_offset, u64 out_offset) {
-  using Rows = Gather<From, To, kRowBytes, kAlign, kPiece>;
+  using Rows = Gather<From, To, kRowBytes, kAlign, kPiece, true>;
   constexpr i64 kRows = 131, kWidth = kRowBytes / sizeof(From), kBad = kRows;
   std::vector<i64> ids;
   std::vector<u32> positions;
@@ -37,7 +37,7 @@ void check(const char* name, u64 table_offset, u64 out_offset) {
   const auto read = [&](From value, i64 column) {
     if constexpr (kScaled<From>) return decode<To>(value, scales[column]); else return convert<To>(value);
   };
-  u32 hits = 0;
+  Hits hits = {};
   const auto run = [&](const GatherArgs& call) {
     for (u64 slot = 0; slot < call.count * Rows::kSlots + 100u; ++slot) {
       const auto item = Rows::locate(call, 0, call.count, slot, call.cache.rows, hits);
@@ -45,20 +45,24 @@ void check(const char* name, u64 table_offset, u64 out_offset) {
     }
   };
 
-  // Every third row comes from a cache.
-  constexpr i64 kCached = (kRows + 2) / 3;
-  char* cache = static_cast<char*>(aligned_alloc(128, (kCached * kRowBytes + 127) / 128 * 128));
-  IndexWord index[(kRows + 31) / 32] = {};
-  for (i64 row = 0; row < kRows; ++row) {
-    if (row % 32 == 0) index[row / 32].before = (row + 2) / 3;
-    if (row % 3) continue;
-    index[row / 32].cached |= 1u << row % 32;
-    memcpy(cache + row / 3 * kRowBytes, table + row * kRowBytes, kRowBytes);
-  }
-  args.cache = {reinterpret_cast<u64>(cache), index};
+  // Every third row comes from a cache, and of the others every second from a window.
+  IndexWord indexes[3][(kRows + 31) / 32] = {};
+  const auto hold_every = [&](i64 step, IndexWord* index) {
+    char* held = static_cast<char*>(aligned_alloc(128, ((kRows + step - 1) / step * kRowBytes + 127) / 128 * 128));
+    for (i64 row = 0; row < kRows; ++row) {
+      if (row % 32 == 0) index[row / 32].before = (row + step - 1) / step;
+      if (row % step) continue;
+      index[row / 32].cached |= 1u << row % 32;
+      memcpy(held + row / step * kRowBytes, table + row * kRowBytes, kRowBytes);
+    }
+    return held;
+  };
+  char *cache = hold_every(3, indexes[0]), *window = hold_every(2, indexes[1]);
+  args.cache = {reinterpret_cast<u64>(cache), indexes[0]};
+  args.window = {reinterpret_cast<u64>(window), indexes[1]};
   run(args);
 
-  bool right = fault.id == kBad && fault.mark == 1000 && hits == 2 * kCached;
+  bool right = fault.id == kBad && fault.mark == 1000 && hits.cache == 2 * 44 && hits.window == 2 * 44;
   for (i64 entry = 0; entry < count; ++entry) {
     const From* row = reinterpret_cast<From*>(table) + (ids[entry] + kRows) % kRows * kWidth;
     for (i64 column = 0; column < kWidth; ++column) {
@@ -71,6 +75,7 @@ void check(const char* name, u64 table_offset, u64 out_offset) {
   memset(out, 0x77, count * Rows::kOutBytes);
   GatherArgs staged = {reinterpret_cast<u64>(table), kRows, nullptr, 0, nullptr, kRows, out};
   staged.scales = scales.data();
+  staged.window = {0, indexes[2]};
   run(staged);
   for (i64 element = 0; element < kRows * kWidth; ++element) {
     const To wanted = read(reinterpret_cast<From*>(table)[element], element % kWidth);
@@ -81,6 +86,7 @@ void check(const char* name, u64 table_offset, u64 out_offset) {
   free(table_block);
   free(out_block);
   free(cache);
+  free(window);
 }
 
 int main() {

@@ -16,7 +16,9 @@ VARIANTS = {
         dict(cuda.gather_macros(Rows(0, 1, row_bytes, source), target, 0))
         for source, target, row_bytes in PLAIN + CASTS
     ]
-    + [dict(cuda.gather_macros(Rows(0, 1, 100, torch.uint8, own), own, 0)) for own in SCALED_TYPES],
+    + [dict(cuda.gather_macros(Rows(0, 1, 100, torch.uint8, own), own, 0)) for own in SCALED_TYPES]
+    + [dict(cuda.gather_macros(Rows(0, 1, 400, torch.float32), torch.float32, 0, window=True))],
+    "passes.cu": [{}],
     "order.cu": [{}],
     "scatter.cu": [{"FS_PIECE": piece} for piece in (1, 2, 4, 8, 16)],
 }

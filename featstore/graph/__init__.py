@@ -1,0 +1,1 @@
+"""Topology, sampling and batches."""

@@ -1,0 +1,173 @@
+"""`Batch`: a sampled subgraph, and the rows that were fetched for it."""
+
+import copy
+from collections.abc import Callable, Iterator, KeysView, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from featstore.graph import checks, types
+from featstore.runtime import devices
+from featstore.tensor import cupy_arrays, inputs
+
+_ID_FIELDS = ("node_ids", "input_ids", "edge_index", "edge_ids", "pairs", "_indptr")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Block:
+    """The edges of one layer. On a typed graph each field is a dict by edge or node type.
+
+    Attributes:
+        edge_index: Local ids of shape ``(2, E)``, ordered by destination. They are the first E of
+            the batch's edges.
+        indptr: Where each destination's edges start in `edge_index`, and then E.
+        num_src: The layer reads the batch's first `num_src` nodes.
+        num_dst: It gives a result for the first `num_dst`.
+    """
+
+    edge_index: Any
+    indptr: Any
+    num_src: Any
+    num_dst: Any
+
+
+class Batch:
+    """Nodes, the edges among them, and their rows as ``batch[key]``.
+
+    Samplers and loaders make batches. For `fetch`, one can also be built by hand. On a typed graph
+    the attributes are dicts by type.
+
+    Attributes:
+        node_ids: The graph's ids: the seeds, then each hop's new nodes. A node's position here is
+            its local id.
+        num_seeds: How many of them are seeds; by default all.
+        input_ids: The positions of the batch's seeds, or edges, among the loader's.
+        edge_index: Local ids of shape ``(2, E)``, sources then destinations.
+        edge_ids: The edges' positions in the list that the graph was built from, if asked for.
+        labels: The seeds' labels, or the pairs'.
+        pairs: From a `LinkLoader`: local ids of shape ``(2, P)``.
+
+    Example:
+        >>> Batch(torch.tensor([4, 7, 1]), num_seeds=1)
+        Batch(nodes=3, seeds=1)
+    """
+
+    def __init__(
+        self,
+        node_ids: Any,
+        num_seeds: Any = None,
+        *,
+        edge_index: Any = None,
+        edge_ids: Any = None,
+        input_ids: Any = None,
+    ) -> None:
+        self.node_ids = _as_ids(node_ids, "node_ids", 1)
+        self.edge_index = _as_ids(edge_index, "edge_index", 2)
+        self.edge_ids = _as_ids(edge_ids, "edge_ids", 1)
+        self.input_ids = _as_ids(input_ids, "input_ids", 1)
+        if node_ids is None:
+            raise TypeError("a batch needs node_ids")
+        counts = {kind: len(ids) for kind, ids in types.inward(self.node_ids).items()}
+        given = counts if num_seeds is None else types.matched(num_seeds, counts, "num_seeds")
+        seeds = {kind: checks.whole_number(given.get(kind, 0), "num_seeds") for kind in counts}
+        if any(seeds[kind] > count for kind, count in counts.items()):
+            raise ValueError(f"num_seeds is {num_seeds}, with {types.outward(counts)} node_ids")
+        self.num_seeds = types.outward(seeds)
+        self.labels: Any = None
+        self.pairs: Any = None
+        self._rows: dict[Any, torch.Tensor] = {}
+        # From a sampler: each node's first edge, and the counts of nodes and edges after each hop.
+        self._indptr: Any = None
+        self._nodes_by_hop: list[dict[types.NodeType, int]] = []
+        self._edges_by_hop: list[dict[types.EdgeType, int]] = []
+
+    @property
+    def blocks(self) -> list[Block]:
+        """A `Block` for each layer, the input layer first. They share the batch's memory."""
+        edges, offsets = types.inward(self.edge_index), types.inward(self._indptr)
+        blocks = []
+        for hop in reversed(range(len(self._edges_by_hop))):
+            targets, sources = self._nodes_by_hop[hop : hop + 2]
+            counts = self._edges_by_hop[hop]
+            block = Block(
+                edge_index=types.outward({kind: edges[kind][:, :n] for kind, n in counts.items()}),
+                indptr=types.outward(
+                    {kind: offsets[kind][: targets[types.ends(kind)[1]] + 1] for kind in counts}
+                ),
+                num_src=types.outward(sources),
+                num_dst=types.outward(targets),
+            )
+            blocks.append(block)
+        return blocks
+
+    def __getitem__(self, key: Any) -> torch.Tensor:
+        if key not in self._rows:
+            raise KeyError(
+                f"the batch has no rows of {key!r}, only of {list(self._rows) or 'no table'}; "
+                "name tables in `features` or `edge_features`"
+            )
+        return self._rows[key]
+
+    def __setitem__(self, key: Any, rows: torch.Tensor) -> None:
+        self._rows[key] = rows
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._rows
+
+    def __iter__(self) -> Iterator[Any]:
+        raise TypeError("a Batch cannot be unpacked: use batch[key], batch.blocks and batch.labels")
+
+    def keys(self) -> KeysView[Any]:
+        """The keys of the fetched tables."""
+        return self._rows.keys()
+
+    def to(self, device: devices.DeviceLike, non_blocking: bool = False) -> "Batch":
+        """The batch with every tensor on `device`."""
+        target = devices.parse(device)
+        return self._map(lambda tensor: tensor.to(target, non_blocking=non_blocking))
+
+    def pin_memory(self) -> "Batch":
+        """The batch in pinned memory. A `DataLoader` with ``pin_memory=True`` calls this."""
+        return self._map(torch.Tensor.pin_memory)
+
+    def __repr__(self) -> str:
+        parts = {"nodes": _each(len, self.node_ids), "seeds": self.num_seeds}
+        if self.edge_index is not None:
+            parts["edges"] = _each(lambda edges: edges.shape[1], self.edge_index)
+        if self._rows:
+            parts["keys"] = list(self._rows)
+        return f"Batch({', '.join(f'{name}={value}' for name, value in parts.items())})"
+
+    def _map(
+        self,
+        for_rows: Callable[[torch.Tensor], torch.Tensor],
+        for_ids: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> "Batch":
+        mapped = copy.copy(self)
+        for name in _ID_FIELDS:
+            setattr(mapped, name, _each(for_ids or for_rows, getattr(self, name)))
+        mapped.labels, mapped._rows = _each(for_rows, self.labels), _each(for_rows, self._rows)
+        return mapped
+
+
+def _each(function: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {kind: _each(function, item) for kind, item in value.items()}
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+def _as_ids(given: Any, name: str, rank: int) -> Any:
+    if given is None:
+        return None
+    tensors = {}
+    for kind, ids in types.inward(given).items():
+        ids = cupy_arrays.to_torch(ids)
+        if not (isinstance(ids, torch.Tensor) and ids.dtype in (torch.int32, torch.int64)):
+            device = checks.device_of(ids)
+            ids = inputs.as_tensor(checks.integers(ids, f"{name}{types.of(kind)}")).to(device)
+        if ids.ndim != rank or (rank == 2 and len(ids) != 2):
+            wanted = "be one-dimensional" if rank == 1 else "have shape (2, E)"
+            raise ValueError(f"{name}{types.of(kind)} must {wanted}, not {tuple(ids.shape)}")
+        tensors[kind] = ids
+    return types.outward(tensors)

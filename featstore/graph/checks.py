@@ -1,0 +1,89 @@
+"""Reads and checks the ids and numbers that users give to graphs, samplers and loaders."""
+
+import numbers
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from featstore.graph import types
+from featstore.runtime import forks
+from featstore.tensor import cupy_arrays
+
+Array = npt.NDArray[Any]
+
+
+def whole_number(value: object, what: str, least: int = 0) -> int:
+    if isinstance(value, torch.Tensor) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{what} must be an integer, not {value!r}")
+    if not least <= int(value) < 2**63:
+        raise ValueError(f"{what} must be {least} or more, and below 2**63, not {value}")
+    return int(value)
+
+
+def on_host(values: Any) -> Array:
+    """A tensor on any device, an array, a view or a list, without a copy where it can be."""
+    values = cupy_arrays.to_torch(values)
+    if isinstance(values, torch.Tensor):
+        with forks.torch_ops():
+            values = values.detach().cpu()
+            values = values.float() if values.dtype == torch.bfloat16 else values
+    return np.asarray(values)
+
+
+def integers(values: Any, what: str) -> Array:
+    """As `on_host`, for int32 or int64."""
+    array = on_host(values)
+    if array.dtype.kind not in "iu" and array.size:
+        raise TypeError(f"{what} must be integers, not {array.dtype}")
+    if array.dtype.kind == "u" and array.size and int(array.max()) >= 2**63:
+        raise IndexError(f"id {array.max()} in {what} is out of range")
+    usable = array.dtype in (np.int32, np.int64) and array.flags.aligned
+    return array if usable else array.astype(np.int64)
+
+
+def pairs(values: Any, what: str) -> Array:
+    array = integers(values, what)
+    if array.ndim != 2 or len(array) != 2:
+        hint = "; transpose it" * (array.ndim == 2 and array.shape[1] == 2)
+        raise ValueError(f"{what} must have shape (2, E), not {array.shape}{hint}")
+    return array
+
+
+def in_range(ids: Array, count: int, noun: str, kind: types.NodeType, where: str = "") -> None:
+    """Raise for the first of one-dimensional `ids` that is not one of `count` nodes."""
+    if ids.size and (ids.min() < 0 or int(ids.max()) >= count):
+        position = int(((ids < 0) | (ids > min(count - 1, np.iinfo(ids.dtype).max))).argmax())
+        raise IndexError(
+            f"{noun} {ids[position]} at position {position}{where} is out of range for the "
+            f"{count:,} node{'s' * (count != 1)}{types.of(kind)}"
+        )
+
+
+def seeds(values: Any, count: int, kind: types.NodeType) -> npt.NDArray[np.int64]:
+    """A copy of node ids, or of those that a mask selects."""
+    what = f"the seeds{types.of(kind)}"
+    array = on_host(values)
+    if array.ndim != 1:
+        raise ValueError(f"{what} must be one-dimensional, not of shape {array.shape}")
+    if array.dtype == np.bool_:
+        if len(array) != count:
+            raise IndexError(
+                f"a mask of {len(array):,} elements does not fit the {count:,} "
+                f"nodes{types.of(kind)}"
+            )
+        return np.flatnonzero(array)
+    if array.dtype == np.uint8:
+        raise TypeError(f"{what} are uint8, which may be a mask or ids; convert to bool or int64")
+    ids = integers(array, what).astype(np.int64)
+    in_range(ids, count, "seed", kind)
+    return ids
+
+
+def device_of(values: Any) -> torch.device:
+    """Where ids are. Those of a view are in host memory."""
+    values = cupy_arrays.to_torch(values)
+    return values.device if isinstance(values, torch.Tensor) else torch.device("cpu")

@@ -1,0 +1,1 @@
+"""Seeds become samples, and samples fetched batches, ahead of the trainer."""

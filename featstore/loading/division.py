@@ -1,0 +1,80 @@
+"""Divides a GPU budget among topology, caches and the window. It only does arithmetic."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+MOST_BATCHES = 16  # in a window; a wider one gains little
+_LEAST_BATCHES = 4  # that topology and whole tables leave room for
+_WINDOW_SHARE = 0.45  # at most, of what they leave, where a cache competes for it
+_MISSED = 0.6  # a guess at the share of rows that a partial cache lacks
+_LEAST_CACHE = 8192  # bytes beside its index
+
+
+class Need(NamedTuple):
+    """A table."""
+
+    nbytes: int
+    row_bytes: int
+    index_bytes: int
+    traffic: int  # bytes that a batch reads
+    ranked: bool  # whether its hot rows can be told, so that a part can be cached
+
+
+class Division(NamedTuple):
+    held: list[bool]  # for each array of the topology
+    caches: dict[Any, int]  # bytes for each table
+    samples: int  # bytes for the window's ids and edges, and for sampling them
+    rows: int  # bytes for rows fetched ahead: half are being read while half arrive
+
+
+def divide(
+    budget: int, arrays: Sequence[int], tables: Mapping[Any, Need], sample_bytes: int
+) -> Division:
+    """Topology comes first: sampling from the host costs more than rows in its place would save.
+
+    Then come the tables that fit whole. The others share the rest with the window.
+    """
+    traffic = sum(need.traffic for need in tables.values())
+    reserve = min(budget // 4, _LEAST_BATCHES * (sample_bytes + 2 * traffic))
+    left, held = budget, []
+    for nbytes in arrays:
+        held.append(nbytes <= left - reserve)
+        left -= nbytes * held[-1]
+    total = sum(need.nbytes for need in tables.values())
+    if total + min(reserve, _LEAST_BATCHES * sample_bytes) <= left:
+        reserve = 0
+    caches = dict.fromkeys(tables, 0)
+    partial: dict[Any, Need] = {}
+    for key, need in sorted(
+        tables.items(), key=lambda item: -item[1].traffic / (item[1].nbytes + 1)
+    ):
+        # A table that is read less densely than one which does not fit must be small to go whole.
+        if need.nbytes <= (left - reserve) // (100 if partial else 1):
+            caches[key] = need.nbytes
+            left -= need.nbytes
+        else:
+            partial[key] = need
+    ranked = {key: need for key, need in partial.items() if need.ranked and need.traffic}
+    samples, rows = _window(int(left * _WINDOW_SHARE) if ranked else left, partial, sample_bytes)
+    left -= samples + rows
+    for key, need in ranked.items():
+        share = left * need.traffic // sum(other.traffic for other in ranked.values())
+        if share >= 2 * need.index_bytes + need.row_bytes + _LEAST_CACHE:
+            caches[key] = min(share, need.nbytes)
+    return Division(held, caches, samples, rows)
+
+
+def _window(most: int, tables: Mapping[Any, Need], sample_bytes: int) -> tuple[int, int]:
+    missed = sum(need.traffic * (_MISSED if need.ranked else 1) for need in tables.values())
+    batches = min(MOST_BATCHES, most / max(1, sample_bytes + 2 * missed))
+    if batches < 1:
+        return min(most, sample_bytes), 0
+    samples = int(batches * sample_bytes)
+    # A window holds no row twice, and never needs more than its batches read.
+    useful = sum(
+        need.index_bytes
+        + min(max(need.nbytes, need.index_bytes), MOST_BATCHES * need.traffic)
+        + 512
+        for need in tables.values()
+    )
+    return samples, min(most - samples, 2 * useful)

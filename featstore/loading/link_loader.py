@@ -1,0 +1,229 @@
+"""`LinkLoader`: batches around pairs of nodes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from featstore.graph import checks, types
+from featstore.graph.batch import Batch
+from featstore.graph.checks import Array
+from featstore.graph.expansion import Job
+from featstore.graph.graph import Graph
+from featstore.graph.sampler import NeighborSampler
+from featstore.graph.types import EdgeType, NodeType
+from featstore.loading import loader, reads
+from featstore.loading.schedule import Schedule, Turn, generator
+from featstore.memory import budgets
+from featstore.runtime import devices
+from featstore.store.feature_store import FeatureStore
+
+
+class _Links(NamedTuple):
+    """The inputs of one edge type."""
+
+    edges: Array
+    labels: Array | None
+    # The types to leave the pairs out of, each with whether it has them the other way round.
+    hidden_in: Sequence[tuple[EdgeType, bool]]
+
+
+class _Pairs(loader.Seeding):
+    def __init__(
+        self,
+        sampler: NeighborSampler,
+        links: Mapping[EdgeType, _Links],
+        negatives: int,
+        schedule: Schedule,
+    ) -> None:
+        super().__init__(sampler, {k: own.edges.shape[1] for k, own in links.items()}, schedule)
+        self._links, self._negatives, self._nodes = links, negatives, sampler._graph._nodes
+
+    def sample(self, turns: Sequence[Turn], device: torch.device) -> list[Batch]:
+        inputs = [self.by_type(turn) for turn in turns]
+        jobs, pairs = zip(*map(self._job, turns, inputs), strict=True)
+        labels = [{kind: self._labels(kind, at) for kind, at in own.items()} for own in inputs]
+        batches = self.sampler._sample(jobs, device, compact=device.type == "cuda")
+        for name, values in (("input_ids", inputs), ("pairs", pairs), ("labels", labels)):
+            loader.attach(batches, name, values, device)
+        return batches
+
+    def _job(
+        self, turn: Turn, inputs: Mapping[EdgeType, Array]
+    ) -> tuple[Job, dict[EdgeType, Array]]:
+        random, pairs = generator(self.schedule.seed, turn.step, 1), {}
+        for kind, positions in inputs.items():
+            positives = self._links[kind].edges[:, positions].astype(np.int64)
+            own = pairs[kind] = np.tile(positives, 1 + self._negatives)
+            for ids, end in zip(positives, types.ends(kind), strict=True):  # they are not our copy
+                checks.in_range(ids, self._nodes[end], "a batch's node", end)
+            if count := own.shape[1] - len(positions):
+                own[1, -count:] = random.randint(self._nodes[types.ends(kind)[1]], size=count)
+        local = {kind: np.empty_like(own) for kind, own in pairs.items()}
+        seeds = {}
+        for node_type in self._nodes:
+            sides = [
+                (k, side) for k in pairs for side in (0, 1) if types.ends(k)[side] == node_type
+            ]
+            if sides:
+                seeds[node_type], ids = _number(np.concatenate([pairs[k][s] for k, s in sides]))
+                for kind, side in sides:
+                    local[kind][side], ids = np.split(ids, [pairs[kind].shape[1]])
+        left_out: dict[EdgeType, list[Array]] = {}
+        for kind, positions in inputs.items():
+            for where, turned in self._links[kind].hidden_in:
+                sources, targets = pairs[kind][int(turned)], local[kind][int(not turned)]
+                left_out.setdefault(where, []).append(
+                    np.stack([sources, targets])[:, : len(positions)]
+                )
+        joined = {kind: np.concatenate(parts, 1) for kind, parts in left_out.items()}
+        return Job(seeds, turn.step, joined), local
+
+    def _labels(self, kind: EdgeType, positions: Array) -> Array:
+        given = self._links[kind].labels
+        own = np.ones(len(positions), np.float32) if given is None else given[positions]
+        return np.concatenate([own, *[np.zeros_like(own)] * self._negatives])
+
+    def seeded(self, device: torch.device) -> dict[NodeType, torch.Tensor]:
+        kinds = {end for kind in self._links for end in types.ends(kind)}
+        counts = {k: torch.zeros(self._nodes[k], dtype=torch.float32, device=device) for k in kinds}
+        for kind, links in self._links.items():
+            source, target = types.ends(kind)
+            loader.tally(counts[source], links.edges[0])
+            loader.tally(counts[target], links.edges[1])
+            counts[target] += self._negatives * links.edges.shape[1] / max(1, self._nodes[target])
+        return counts
+
+
+def _number(ids: Array) -> tuple[Array, Array]:
+    """The distinct ids in order of first occurrence, and each id's place among them."""
+    distinct, first, inverse = np.unique(ids, return_index=True, return_inverse=True)
+    order = first.argsort()
+    return distinct[order], order.argsort()[inverse]
+
+
+class LinkLoader(loader.Loader):
+    """As `NeighborLoader`, for pairs of nodes.
+
+    A batch's seeds are the distinct nodes of its pairs. `Batch.pairs` has their local ids: the
+    given edges, then one round of negatives after another. `Batch.labels` has one for each pair.
+
+    Args:
+        edges: The positive pairs, of shape ``(2, E)``; on a typed graph, a dict of those by edge
+            type. They need not be edges of the graph. They are not copied.
+        batch_size: The positive pairs in a batch.
+        negatives: For each of them, so many pairs of the same source and a uniformly random
+            destination. These are not checked against the graph.
+        labels: A label for each given pair, or a dict of those, or the name of such a table; read
+            once, now. By default 1.0. Negatives get 0.
+        exclude_targets: Drop from a batch every sampled edge that joins the nodes of one of its
+            positive pairs, in either direction.
+        reverse_types: For `exclude_targets`, a dict from an edge type to the one that has its
+            reverses. It is not needed if their relations differ only by ``"rev_"``.
+
+    Example:
+        >>> store, edges = FeatureStore(), torch.tensor([[0, 1, 2], [1, 2, 3]])
+        >>> store.graph = Graph.from_edge_index(edges, undirected=True)
+        >>> batch = next(iter(LinkLoader(store, edges, [2], batch_size=2, exclude_targets=True)))
+        >>> batch.node_ids[batch.pairs[:, :2]].tolist(), batch.labels.tolist()
+        ([[0, 1], [1, 2]], [1.0, 1.0, 0.0, 0.0])
+    """
+
+    def __init__(
+        self,
+        store: FeatureStore,
+        edges: Any,
+        fanouts: Any,
+        batch_size: int,
+        *,
+        negatives: int = 1,
+        labels: Any = None,
+        exclude_targets: bool = False,
+        reverse_types: Mapping[Any, Any] | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        shard: str | bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        drop_last: bool = False,
+        features: Any = (),
+        edge_features: Any = (),
+        device: devices.DeviceLike | None = None,
+        gpu_memory: budgets.Budget = "auto",
+        window: int | None = None,
+        replace: bool = False,
+        weights: Any = None,
+        edge_ids: bool = False,
+    ) -> None:
+        graph = loader.graph_of(store)
+        pairs = _read_pairs(graph, edges)
+        marks = _read_labels(loader.by_edge_type(store, labels), pairs)
+        reverses = _read_reverses(graph, reverse_types)
+        links = {
+            kind: _Links(
+                own, marks.get(kind), _hiding(graph, kind, reverses) * bool(exclude_targets)
+            )
+            for kind, own in pairs.items()
+        }
+        count = sum(own.shape[1] for own in pairs.values())
+        schedule = Schedule(count, batch_size, shuffle, drop_last, seed, shard, rank, world_size)
+        wanted = reads.resolve(store, features, edge_features, None)
+        sampler = loader.sampler_for(store, wanted, fanouts, seed, replace, weights, edge_ids)
+        seeding = _Pairs(sampler, links, checks.whole_number(negatives, "negatives"), schedule)
+        super().__init__(store, seeding, wanted, device, gpu_memory, window)
+
+
+def _read_pairs(graph: Graph, edges: Any) -> dict[EdgeType, Array]:
+    known = list(graph._edges)
+    if None not in known and isinstance(edges, Mapping):  # a relation to predict may be new
+        triples = [kind for kind in edges if isinstance(kind, tuple) and len(kind) == 3]
+        known += [kind for kind in triples if {kind[0], kind[2]} <= graph._nodes.keys()]
+    given, pairs = types.matched(edges, known, "edges"), {}
+    for kind in sorted(given, key=lambda kind: kind or ()):
+        pairs[kind] = checks.pairs(given[kind], f"edges{types.of(kind)}")
+        for noun, ids, end in zip(
+            ("source", "destination"), pairs[kind], types.ends(kind), strict=True
+        ):
+            checks.in_range(ids, graph._nodes[end], noun, end, types.of(kind))
+    return pairs
+
+
+def _read_labels(labels: Any, pairs: Mapping[EdgeType, Array]) -> dict[EdgeType, Array]:
+    given = {} if labels is None else types.inward(labels)
+    if labels is not None and not given.keys() >= pairs.keys():
+        wanted = "one array" if None in pairs else f"a dict with the keys {list(pairs)}"
+        raise ValueError(f"labels must be {wanted}, as edges is")
+    marks = {kind: checks.on_host(given[kind]) for kind in pairs if kind in given}
+    for kind, own in marks.items():
+        if own.dtype.kind not in "biuf":
+            raise TypeError(f"labels{types.of(kind)} must be numbers, not {own.dtype}")
+        if own.shape[:1] != pairs[kind].shape[1:]:
+            raise ValueError(
+                f"labels{types.of(kind)} must have a row for each of the {pairs[kind].shape[1]:,} "
+                f"pairs, and have shape {own.shape}"
+            )
+    return {kind: own.astype(own.dtype.name) for kind, own in marks.items()}
+
+
+def _read_reverses(graph: Graph, given: Mapping[Any, Any] | None) -> dict[EdgeType, EdgeType]:
+    for kind, other in (given or {}).items():
+        if not kind or other not in graph._edges or types.ends(other) != types.ends(kind)[::-1]:
+            raise ValueError(
+                f"reverse_types: {other!r} is no edge type of the graph that runs against {kind!r}"
+            )
+    return dict(given or {})
+
+
+def _hiding(
+    graph: Graph, kind: EdgeType, reverses: Mapping[EdgeType, EdgeType]
+) -> list[tuple[EdgeType, bool]]:
+    source, target = types.ends(kind)
+    against = [
+        other
+        for other in graph._edges
+        if (other == kind and source == target)
+        or (kind and other and (other == types.reverse(kind) or kind == types.reverse(other)))
+        or (kind in reverses and reverses[kind] == other)
+    ]
+    return [(kind, False)] * (kind in graph._edges) + [(other, True) for other in against]

@@ -1,0 +1,113 @@
+"""`NeighborLoader`: batches around nodes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from featstore.graph import checks, types
+from featstore.graph.batch import Batch
+from featstore.graph.checks import Array
+from featstore.graph.expansion import Job
+from featstore.graph.sampler import NeighborSampler
+from featstore.graph.types import NodeType
+from featstore.loading import loader, reads
+from featstore.loading.schedule import Schedule, Turn
+from featstore.memory import budgets
+from featstore.runtime import devices
+from featstore.store.feature_store import FeatureStore, Key
+
+
+class _Nodes(loader.Seeding):
+    def __init__(
+        self, sampler: NeighborSampler, seeds: Mapping[NodeType, Array], schedule: Schedule
+    ) -> None:
+        super().__init__(sampler, {kind: len(ids) for kind, ids in seeds.items()}, schedule)
+        self._seeds = seeds
+        for kind in sampler._graph._nodes:
+            highest = seeds[kind].max(initial=-1) if kind in seeds else -1
+            self.bounds[reads.SEEDS, kind] = int(highest) + 1
+
+    def sample(self, turns: Sequence[Turn], device: torch.device) -> list[Batch]:
+        inputs = [self.by_type(turn) for turn in turns]
+        jobs = [
+            Job({kind: self._seeds[kind][own] for kind, own in positions.items()}, turn.step)
+            for turn, positions in zip(turns, inputs, strict=True)
+        ]
+        batches = self.sampler._sample(jobs, device, compact=device.type == "cuda")
+        loader.attach(batches, "input_ids", inputs, device)
+        return batches
+
+    def seeded(self, device: torch.device) -> dict[NodeType, torch.Tensor]:
+        counts = {}
+        for kind, ids in self._seeds.items():
+            nodes = self.sampler._graph._nodes[kind]
+            counts[kind] = torch.zeros(nodes, dtype=torch.float32, device=device)
+            loader.tally(counts[kind], ids)
+        return counts
+
+
+class NeighborLoader(loader.Loader):
+    """Samples `store.graph` around batches of seeds, and fetches their rows a window ahead.
+
+    Each iteration is the next epoch. Batches depend on `seed`, the epoch and the rank, and never on
+    the device, the budget or the window.
+
+    Args:
+        store: The graph and the tables.
+        seeds: Node ids or a mask; on a typed graph, a dict of those by node type.
+        fanouts: As for `NeighborSampler`, and so are `replace` and `edge_ids`.
+        batch_size: The seeds in a batch.
+        shuffle: Shuffle all seeds anew for each epoch, before they are split among ranks.
+        seed: Selects the order and the draws. Give all ranks the same.
+        shard: Needed with several ranks. ``"equal"`` gives all equal step counts, repeating a few
+            seeds; ``"exact"`` gives each seed to one rank once; False gives this rank all.
+        rank: By default torch.distributed's, read when iteration starts; `world_size` likewise.
+        drop_last: Leave out a rank's last batch if it is not full.
+        features: As for `fetch`, and so are `edge_features`, `labels`, `device`, `gpu_memory` and
+            `window`.
+        weights: As for `NeighborSampler`, or the name of a table.
+
+    Example:
+        >>> store = FeatureStore()
+        >>> store.graph = Graph.from_edge_index(torch.tensor([[1, 2, 3], [0, 0, 1]]))
+        >>> store["feat"] = torch.rand(4, 8)
+        >>> for batch in NeighborLoader(store, [0, 1], [2], batch_size=1, features=["feat"]):
+        ...     print(batch.node_ids.tolist(), tuple(batch["feat"].shape))
+        [0, 1, 2] (3, 8)
+        [1, 3] (2, 8)
+    """
+
+    def __init__(
+        self,
+        store: FeatureStore,
+        seeds: Any,
+        fanouts: Any,
+        batch_size: int,
+        *,
+        shuffle: bool = False,
+        seed: int = 0,
+        shard: str | bool | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        drop_last: bool = False,
+        features: Any = (),
+        edge_features: Any = (),
+        labels: Key | None = None,
+        device: devices.DeviceLike | None = None,
+        gpu_memory: budgets.Budget = "auto",
+        window: int | None = None,
+        replace: bool = False,
+        weights: Any = None,
+        edge_ids: bool = False,
+    ) -> None:
+        nodes = loader.graph_of(store)._nodes
+        given = types.matched(seeds, nodes, "the seeds")
+        ids = {
+            kind: checks.seeds(given[kind], n, kind) for kind, n in nodes.items() if kind in given
+        }
+        count = sum(map(len, ids.values()))
+        schedule = Schedule(count, batch_size, shuffle, drop_last, seed, shard, rank, world_size)
+        wanted = reads.resolve(store, features, edge_features, labels)
+        sampler = loader.sampler_for(store, wanted, fanouts, seed, replace, weights, edge_ids)
+        super().__init__(store, _Nodes(sampler, ids, schedule), wanted, device, gpu_memory, window)

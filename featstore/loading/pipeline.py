@@ -1,0 +1,229 @@
+"""One iteration: windows of batches are prepared in the background, and handed over one by one.
+
+Whatever the trainer is given is allocated and filled on the trainer's own stream, from a window
+that the pipeline keeps until that stream has passed. So no memory crosses streams, and nothing
+rests on `record_stream`, which RMM's allocator ignores.
+"""
+
+import functools
+import threading
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import torch
+
+from featstore.graph.batch import Batch
+from featstore.kernels import cuda
+from featstore.loading import division
+from featstore.loading.background import Background
+from featstore.loading.cards import Card, Cards
+from featstore.loading.reads import Read
+from featstore.loading.sources import Item, Source, footprint
+from featstore.runtime import forks
+from featstore.runtime.messages import warn
+from featstore.tensor import window as rows_ahead
+
+if TYPE_CHECKING:
+    from featstore.loading.fetcher import Fetcher
+
+_HOST_BYTES = 256 << 20  # for the samples of a window on the CPU
+_GROWTH = 4  # the first window is one batch, so that training starts at once
+_SLACK = 0.97  # windows differ a little in size
+_MOST_SPOILED = 3  # windows in a row, before a table is no longer fetched ahead
+
+
+class Window:
+    def __init__(self) -> None:
+        self.items: list[Item] = []
+        self.ahead: dict[Read, rows_ahead.Ahead] = {}
+        self.fetched: torch.cuda.Event | None = None
+        self.streams: dict[int, torch.cuda.Stream] = {}  # on which batches were handed over
+        self.passed: list[torch.cuda.Event] = []
+
+
+@functools.cache
+def _side_streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
+    """For sampling and for fetching. They last, as the allocator keeps memory for each stream."""
+    return torch.cuda.Stream(device, priority=-1), torch.cuda.Stream(device, priority=-1)
+
+
+def _mark(stream: torch.cuda.Stream) -> torch.cuda.Event:
+    event = torch.cuda.Event(blocking=True)  # waiting for it takes no core
+    event.record(stream)
+    return event
+
+
+class Pipeline:
+    """On the CPU only the samples are made ahead, and rows are gathered as a batch is taken."""
+
+    def __init__(self, fetcher: "Fetcher", source: Source, card: Card | None) -> None:
+        self._fetcher, self._source, self.card = fetcher, source, card
+        self._cards = Cards.of(fetcher.store)
+        self._windows: list[Window] = []
+        self._handing = threading.RLock()
+        self._writes: dict[Read, tuple[int, int]] = {}  # the last stamp, and windows spoiled
+        self._background: Background[Window] = Background(self._produce, self._clean_up)
+
+    def batches(self) -> Generator[Batch, None, None]:
+        for other in self._neighbours():
+            other._shed()
+        self._cards.pipelines.add(self)
+        try:
+            self._background.start()
+            while (window := self._background.receive()) is not None:
+                if window.fetched is not None:
+                    window.fetched.synchronize()
+                for index in range(len(window.items)):
+                    yield self._hand_over(window, index)
+                window.passed = [_mark(stream) for stream in window.streams.values()]
+                self._background.give_back(window)
+        finally:
+            self.stop()
+
+    def stop(self) -> None:
+        self._cards.pipelines.discard(self)
+        if self._background.is_inherited():
+            forks.abandon(self)
+        self._background.stop()
+
+    def _neighbours(self) -> list["Pipeline"]:
+        every = list(self._cards.pipelines) if self.card else []
+        return [other for other in every if other.card is self.card and other is not self]
+
+    def _hand_over(self, window: Window, index: int) -> Batch:
+        fetcher, card = self._fetcher, self.card
+        with self._handing:
+            fetcher.store._open()
+            given, bounds = window.items[index]
+            if card is not None:
+                if (handle := cuda.current_stream(card.device.index)) not in window.streams:
+                    window.streams[handle] = torch.cuda.current_stream(card.device)
+                batch = given._map(torch.Tensor.clone, _widened)
+            else:
+                batch = given._map(lambda tensor: tensor)
+            for read in fetcher.reads:
+                if (ids := read.ids(given)) is None:
+                    continue
+                gatherer, ahead = fetcher.gatherer(read, card), window.ahead.get(read)
+                table = gatherer.table
+                if card is None:
+                    rows = gatherer.to_cpu(ids, table.dtype, None)
+                elif ahead is not None and ahead.table is table and ahead.is_current():
+                    rows = ahead.read(index)
+                else:  # a call that waits names a bad id
+                    in_doubt = bounds[read.role, read.kind] > table.shape[0]
+                    rows = gatherer.to_gpu(ids, card.device, table.dtype, None, in_doubt)
+                read.put(batch, rows)
+        return batch
+
+    def _produce(self) -> None:
+        if self.card is None:
+            return self._make_windows()
+        torch.cuda.set_device(self.card.device)
+        with torch.cuda.stream(_side_streams(self.card.device)[0]):
+            self._make_windows()
+
+    def _make_windows(self) -> None:
+        size, background = 1, self._background
+        while True:
+            if (spent := background.await_slot()) is not None:
+                for event in spent.passed:
+                    event.synchronize()
+                self._free(spent)
+            window, failure = Window(), None
+            self._windows.append(window)
+            try:
+                self._source.take(size, window.items, background.paused)
+            except Exception as error:  # the batches before it are still good
+                failure = error
+            count = len(window.items)
+            if count:
+                room = self._fetch(window, self.card) if self.card else None
+                background.send(window)
+            if failure is not None:
+                raise failure
+            if count < size:
+                return
+            size = self._next_size(window, room)
+
+    def _fetch(self, window: Window, card: Card) -> float | None:
+        """Queue the copy of a window's rows. Return how many times they fit their memory."""
+        sampling, fetching = _side_streams(card.device)
+        nbytes = card.plan.rows // 2 // (1 + len(self._neighbours()))
+        arena, wanted = rows_ahead.Arena(nbytes, card.device), {}
+        for read in self._fetcher.reads if arena.left else ():
+            gatherer = self._fetcher.gatherer(read, card)
+            lists = [ids for item in window.items if (ids := read.ids(item.batch)) is not None]
+            if len(lists) < len(window.items):
+                continue
+            if any(b[read.role, read.kind] > gatherer.table.shape[0] for _, b in window.items):
+                continue
+            ahead = rows_ahead.prepare(gatherer, lists, arena)
+            if ahead is not None and self._is_calm(read, ahead):
+                wanted[read] = ahead
+        needed = sum(ahead.nbytes for ahead in wanted.values())
+        room = arena.left / needed if needed else None
+        by_size = sorted(wanted.items(), key=lambda pair: pair[1].nbytes)
+        claimed = {read: ahead for read, ahead in by_size if ahead.claim(arena)}
+        fetching.wait_stream(sampling)
+        try:
+            with torch.cuda.stream(fetching):
+                for ahead in claimed.values():
+                    ahead.fetch()
+        finally:  # what has been queued needs its memory, even after an error
+            window.fetched, window.ahead = _mark(fetching), claimed
+        return room
+
+    def _is_calm(self, read: Read, ahead: rows_ahead.Ahead) -> bool:
+        """Whether rows fetched now are likely to be used, and not written first."""
+        stamp, spoiled = self._writes.get(read, (ahead.stamp, 0))
+        spoiled = 0 if stamp == ahead.stamp else spoiled + 1
+        self._writes[read] = ahead.stamp, spoiled
+        if spoiled == _MOST_SPOILED and read not in self._fetcher.warned:
+            self._fetcher.warned.add(read)
+            warn(
+                f"{ahead.table.label} is being written while a loader reads it. Until the writes "
+                "pause, its rows are read batch by batch and not ahead, which is slower."
+            )
+        return spoiled < _MOST_SPOILED
+
+    def _next_size(self, window: Window, room: float | None) -> int:
+        size, samples = len(window.items), _HOST_BYTES
+        if self.card is not None:
+            samples = self.card.plan.samples // (1 + len(self._neighbours()))
+        fitting: float = samples / footprint(window.items[0].batch, self._source.samples)
+        if room is not None and size * room >= 0.5:  # else no window would hold its rows
+            fitting = min(fitting, size * room * _SLACK)
+        most = self._fetcher.window or division.MOST_BATCHES
+        return max(1, min(round(fitting - 0.1), most, _GROWTH * size))
+
+    def _wait_for(self, window: Window) -> None:
+        if window.fetched is not None:
+            window.fetched.synchronize()
+        for stream in window.streams.values():
+            stream.synchronize()
+
+    def _shed(self) -> None:
+        """Give up the rows fetched ahead, as another iteration now shares the window's memory."""
+        with self._handing:
+            for window in list(self._windows):
+                if window.ahead:
+                    self._wait_for(window)
+                    window.ahead = {}
+
+    def _free(self, window: Window) -> None:
+        self._windows.remove(window)
+        window.items, window.ahead = [], {}
+
+    def _clean_up(self) -> None:
+        with self._handing:
+            if self.card is not None:
+                for stream in _side_streams(self.card.device):
+                    stream.synchronize()
+            for window in list(self._windows):
+                self._wait_for(window)
+                self._free(window)
+
+
+def _widened(ids: torch.Tensor) -> torch.Tensor:
+    return ids.to(torch.int64, copy=True)

@@ -1,0 +1,91 @@
+"""Which tables a batch is given, and by which of its ids."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from featstore.graph import types
+from featstore.graph.batch import Batch
+from featstore.store.feature_store import FeatureStore, Key
+
+NODES, EDGES, SEEDS = "features", "edge_features", "labels"
+
+# For each role and type, a number above all of a batch's ids.
+Bounds = Mapping[tuple[str, Any], int]
+
+
+class Read(NamedTuple):
+    role: str
+    kind: Any  # a node or edge type
+    key: Key  # in the store
+    name: Key  # in the batch
+
+    def ids(self, batch: Batch) -> torch.Tensor | None:
+        """None if the batch has no such type."""
+        field = batch.edge_ids if self.role == EDGES else batch.node_ids
+        if field is None:
+            raise ValueError(
+                "edge_features needs batches with edge_ids; sample with "
+                "NeighborSampler(..., edge_ids=True)"
+            )
+        if isinstance(field, Mapping) == (self.kind is None):
+            has, needs = ("has types", "has none")[:: 1 if self.kind is None else -1]
+            raise ValueError(f"the batch {has}, and the key {self.key!r} {needs}")
+        ids: torch.Tensor | None = types.inward(field).get(self.kind)
+        if ids is None or self.role != SEEDS:
+            return ids
+        return ids[: types.inward(batch.num_seeds)[self.kind]]
+
+    def put(self, batch: Batch, rows: torch.Tensor) -> None:
+        if self.role != SEEDS:
+            batch[self.name] = rows
+        elif self.kind is None:
+            batch.labels = rows
+        else:
+            batch.labels = (batch.labels or {}) | {self.kind: rows}
+
+
+def resolve(store: FeatureStore, features: Any, edge_features: Any, labels: Any) -> list[Read]:
+    """Find the tables. A bare name stands for that table of every type that has one."""
+    if not (labels is None or isinstance(labels, str | tuple)):
+        raise TypeError(f"labels must be a key of the store, not {type(labels).__name__}")
+    mirrors = {} if store.graph is None else store.graph._forward
+    reads = []
+    for role, given in ((NODES, features), (EDGES, edge_features), (SEEDS, labels and [labels])):
+        given = [given] if isinstance(given, str) or _is_key(store, given) else given or ()
+        if not isinstance(given, Iterable):
+            raise TypeError(f"{role} must be a list of the store's keys, not {given!r}")
+        for key in (key for name in given for key in _keys(store, role, name)):
+            kind = None if isinstance(key, str) else key[0]
+            reads.append(Read(role, kind, key, key))
+            # Reverses that `undirected` added have their forward edges' ids, and so their rows.
+            for added, forward in mirrors.items():
+                if added and forward == kind and (added, key[1]) not in store:
+                    reads.append(Read(role, added, key, (added, key[1])))
+    if both := {read.name for read in reads if read.role == NODES} & {
+        read.name for read in reads if read.role == EDGES
+    }:
+        raise ValueError(f"{both.pop()!r} is in both features and edge_features")
+    return list(dict.fromkeys(reads))
+
+
+def _is_key(store: FeatureStore, given: object) -> bool:
+    return isinstance(given, tuple) and any(given == key for key in store)
+
+
+def _keys(store: FeatureStore, role: str, name: object) -> list[Key]:
+    if not isinstance(name, str | tuple):
+        raise TypeError(f"{role} must name tables of the store, and has a {type(name).__name__}")
+    typed = [key for key in store if not isinstance(key, str)]
+    fitting = [key for key in typed if isinstance(key[0], tuple) == (role == EDGES)]
+    found: list[Key] = [key for key in fitting if name in (key, key[1])]
+    plain_graph = store.graph is not None and None in store.graph._nodes
+    if isinstance(name, str) and name in store and (plain_graph or not found):
+        return [name]
+    if not found:
+        owner = "edges" if role == EDGES else "nodes"
+        raise KeyError(
+            f"{role}: no table {name!r} of {owner}; the store has {list(store) or 'none'}"
+        )
+    return found

@@ -1,0 +1,167 @@
+"""One table's rows for a window of batches, fetched to the GPU before they are asked for.
+
+One batch is too sparse in a large table to fill the link. A window's rows are dense enough, and
+a row that several batches share crosses only once. What a window lacks, or holds from before a
+write, is read from the table instead: it changes how fast rows arrive, never which.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from featstore.kernels import cuda, passes
+from featstore.kernels.rows import Rows
+from featstore.memory import stamps
+from featstore.tensor import hotness
+from featstore.tensor.gather import Gatherer
+from featstore.tensor.route import route_of
+
+# Each block keeps one of the GPU's processors from the model for as long as the fetch runs.
+FETCH = cuda.Plan(blocks=12, ascending=True)
+_ALIGNMENT = 256
+
+
+class Arena:
+    """One allocation, handed out in aligned parts. Its size repeats, so the allocator reuses it."""
+
+    def __init__(self, nbytes: int, device: torch.device) -> None:
+        self.left = nbytes // _ALIGNMENT * _ALIGNMENT
+        self._memory = torch.empty(self.left, dtype=torch.uint8, device=device)
+
+    def take(self, nbytes: int) -> torch.Tensor:
+        start = len(self._memory) - self.left
+        self.left -= nbytes + -nbytes % _ALIGNMENT
+        return self._memory[start : start + nbytes]
+
+
+class RowSet:
+    """The distinct rows of some id lists that a cache lacks, with an index like a cache's."""
+
+    def __init__(
+        self, runner: passes.Runner, lists: Sequence[torch.Tensor], index: torch.Tensor, cache: int
+    ) -> None:
+        """`index` has room for the whole table. `cache` is the address of the cache's, or 0."""
+        self.index, self._runner, self._words = index, runner, index.nbytes // 8
+        counts, addresses, widths = np.array([(len(a), *passes.ids_of(a)) for a in lists]).T
+        self._before = runner.lists(np.array([self._words + 1]))
+        runner.run("Fill", 2 * self._words, to=index.data_ptr(), value=0)
+        runner.run("Mark", counts, ids=(addresses, widths), cache=cache, index=index.data_ptr())
+        runner.run("Tally", self._words, index=index.data_ptr(), tallies=self._before.at())
+        self.count = int(runner.scan([self._before])[0][0])
+
+    def keep(self, count: int) -> torch.Tensor:
+        """Finish the index for the lowest `count` rows, and list them in order."""
+        dtype = passes.id_type(32 * self._words)
+        rows = torch.empty(count, dtype=dtype, device=self._runner.device)
+        self._runner.run(
+            "List",
+            self._words,
+            index=self.index.data_ptr(),
+            before=self._before.at(),
+            room=count,
+            rows=passes.ids_of(rows),
+        )
+        del self._before
+        return rows
+
+
+class Ahead:
+    """Call `claim` and then `fetch`. Keep this until the GPU has run what `read` has queued.
+
+    Attributes:
+        nbytes: What it would claim of an arena that had room.
+    """
+
+    nbytes: int
+
+    def __init__(self, gatherer: Gatherer, lists: Sequence[torch.Tensor]) -> None:
+        self.table, self._gatherer, self._lists = gatherer.table, gatherer, lists
+        self._region, self._device = self.table.open(), lists[0].device
+        self._stamps = stamps.of(self._region)
+        self.stamp = self._stamps.whole()
+
+    def is_current(self) -> bool:
+        return self._stamps.whole() == self.stamp
+
+    def claim(self, arena: Arena) -> bool:
+        """Take memory for the rows, unless there is too little to be of use."""
+        raise NotImplementedError
+
+    def fetch(self) -> None:
+        """Queue the rows' copy on the current stream."""
+        raise NotImplementedError
+
+    def read(self, batch: int) -> torch.Tensor:
+        """A batch's rows, in new memory of the current stream."""
+        raise NotImplementedError
+
+
+class _Folded(Ahead):
+    """Holds the misses once each, as they are stored. A read puts them together with the hits."""
+
+    def __init__(self, gatherer: Gatherer, lists: Sequence[torch.Tensor], rows: RowSet) -> None:
+        super().__init__(gatherer, lists)
+        self._rows = rows
+        self.nbytes = rows.count * self.table.row_bytes
+
+    def claim(self, arena: Arena) -> bool:
+        if 2 * arena.left < self.nbytes:  # an ordered gather for each batch is then faster
+            return False
+        count = min(self._rows.count, arena.left // self.table.row_bytes)
+        self._ids, self._memory = self._rows.keep(count), arena.take(count * self.table.row_bytes)
+        return True
+
+    def fetch(self) -> None:
+        if len(self._ids):
+            raw = Rows(*self.table.rows(self._region)[:3], torch.uint8)
+            target = self._memory.data_ptr()
+            kernel = cuda.Gather(self._device.index, raw, torch.uint8, target)
+            kernel.run(raw, cuda.Ids.of(self._ids), target, FETCH, (0, 0), wait=False)
+            self._gatherer.rows_ahead += len(self._ids)
+
+    def read(self, batch: int) -> torch.Tensor:
+        window = cuda.WindowArgs(self._memory.data_ptr(), self._rows.index.data_ptr())
+        ids, dtype = self._lists[batch], self.table.dtype
+        return self._gatherer.to_gpu(ids, self._device, dtype, None, False, window)
+
+
+class _Joined(Ahead):
+    """One gather for all batches, where an index would outweigh the rows, as it does for labels."""
+
+    def __init__(self, gatherer: Gatherer, lists: Sequence[torch.Tensor]) -> None:
+        super().__init__(gatherer, lists)
+        self._shape = (sum(map(len, lists)), *self.table.shape[1:])
+        self.nbytes = math.prod(self._shape) * self.table.dtype.itemsize
+
+    def claim(self, arena: Arena) -> bool:
+        if self.nbytes > arena.left:
+            return False
+        self._out = arena.take(self.nbytes).view(self.table.dtype).view(self._shape)
+        self._parts = self._out.split_with_sizes(list(map(len, self._lists)))
+        return True
+
+    def fetch(self) -> None:
+        ids = torch.cat(list(self._lists))
+        self._gatherer.to_gpu(ids, self._device, self.table.dtype, self._out, False)
+
+    def read(self, batch: int) -> torch.Tensor:
+        return self._parts[batch].clone()
+
+
+def prepare(gatherer: Gatherer, lists: Sequence[torch.Tensor], arena: Arena) -> Ahead | None:
+    """Find what batches with these valid ids will need. None: nothing from the host."""
+    table, device = gatherer.table, lists[0].device
+    wanted = sum(map(len, lists)) * table.row_bytes
+    cache = gatherer.build_cache(device)
+    if not wanted or (cache and cache.whole):
+        return None
+    index_bytes, region = hotness.index_bytes(table.shape[0]), table.open()
+    if index_bytes <= min(wanted, arena.left // 2):
+        route = route_of(table, device.index)
+        if route.kernel(region, table.rows(region), table.dtype, 0, window=True):
+            index = arena.take(index_bytes)
+            rows = RowSet(passes.Runner(device, 1), lists, index, cache.index if cache else 0)
+            return _Folded(gatherer, lists, rows)
+    return _Joined(gatherer, lists)
