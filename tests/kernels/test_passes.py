@@ -1,0 +1,47 @@
+import numpy as np
+import pytest
+import torch
+
+from featstore.kernels.passes import Lists, Runner
+from featstore.tensor import hotness
+from featstore.tensor.window import RowSet
+
+
+def test_scan_at_the_edges_of_tiles(device):
+    random = np.random.default_rng(0)
+    lengths = [0, 1, 7, 2047, 2048, 2049, 4096, 1_000_003] * 20  # too many for one launch
+    values = [random.integers(100, size=length + 1) for length in lengths]
+    lists = Lists.of(values, torch.int32, device)
+    huge = Lists.of([np.full(10, 2**31 - 1)] * len(lengths), torch.int32, device)
+    totals, large = Runner(device, 3).scan([lists, huge])
+    assert totals.tolist() == [own[:-1].sum() for own in values]
+    assert set(large.tolist()) == {9 * (2**31 - 1)}
+    for found, own in zip(lists.tensors(), values, strict=True):
+        assert (found.cpu().numpy() == own.cumsum() - own).all()
+
+
+@pytest.mark.parametrize("room", [0, 1, 1000, None])
+@pytest.mark.parametrize("cached", [False, True])
+def test_a_row_set_lists_each_miss_once(device, room, cached):
+    rows, random = 100_003, np.random.default_rng(0)
+    lists = [random.integers(rows, size=size) for size in (30_000, 0, 5)] + [np.r_[0, rows - 1]]
+    hot = random.random(rows) < 0.3 * cached
+    cache = torch.from_numpy(hotness.index_of(hot).view(np.int32)).to(device)
+    index = torch.ones(hotness.index_bytes(rows), dtype=torch.uint8, device=device)
+    tensors = [torch.from_numpy(ids).to(device) for ids in lists]
+    tensors[2] = tensors[2].int()
+    found = RowSet(Runner(device, 3), tensors, index, cache.data_ptr() * cached)
+    missed = np.setdiff1d(np.concatenate(lists), np.flatnonzero(hot))
+    assert found.count == len(missed)
+    kept = missed[:room]
+    assert found.keep(len(kept)).tolist() == kept.tolist()
+    words, expected = index.cpu().numpy().view(np.uint32).reshape(-1, 2), np.zeros(rows, bool)
+    expected[kept] = True
+    used = words[:, 0] != 0
+    assert (words[:, 0] == hotness.index_of(expected)[:, 0]).all()
+    assert (words[used] == hotness.index_of(expected)[used]).all()
+
+
+def test_a_wrong_number_of_fields_is_refused():
+    with pytest.raises(TypeError, match="no pass Fill with 2 fields"):
+        Runner(torch.device("cpu"), 1).run("Fill", 1, to=0)
