@@ -12,17 +12,19 @@ from typing import Any
 import common
 import torch
 import wholegraph_peer
+from common import show
+from shapes import SHAPES
 
 import featstore as fs
 
-NODES, WIDTH, SIGMA, BATCH = 111_059_956, 128, 1.4, 430_000
+PAPERS = SHAPES["papers"]
+NODES, WIDTH, BATCH = PAPERS.nodes, PAPERS.width, 430_000
 EPOCH = 1179  # batches of 1,024 in 1,207,179 training nodes
 Record = dict[str, Any]
 
 
 def degrees(nodes: int) -> torch.Tensor:
-    generator = torch.Generator("cuda").manual_seed(0)
-    return torch.empty(nodes, device="cuda").log_normal_(0, SIGMA, generator=generator)
+    return PAPERS._replace(nodes=nodes).weights()
 
 
 def by_degree(nodes: int) -> Callable[[int], torch.Tensor]:
@@ -35,11 +37,6 @@ def by_degree(nodes: int) -> Callable[[int], torch.Tensor]:
         return torch.searchsorted(bounds, points * bounds[-1]).clamp_(max=nodes - 1)
 
     return draw
-
-
-def show(name: str, **figures: Any) -> Record:
-    print(f"{name:44}", *(f"{key} {value:.4g}" for key, value in figures.items()), flush=True)
-    return {"case": name, **figures}
 
 
 def taken_by(action: Callable[[], Any]) -> tuple[Any, int]:

@@ -17,12 +17,20 @@ GIB = 1 << 30
 WARM_UPS = 2
 
 
+def device() -> str:
+    """Where random numbers are drawn."""
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def generator(seed: int) -> torch.Generator:
+    return torch.Generator(device()).manual_seed(seed)
+
+
 def fill(table: torch.Tensor) -> None:
-    """Fill a CPU table with seeded random floats, drawn on the GPU where there is one."""
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    generator = torch.Generator(device).manual_seed(0)
+    """Fill a table with seeded random floats."""
+    numbers = generator(0)
     for part in table.view(-1).split(1 << 26):
-        part.copy_(torch.rand(len(part), generator=generator, device=device))
+        part.copy_(torch.rand(len(part), generator=numbers, device=device()))
 
 
 def draw_ids(rows: int, count: int, repeat: int) -> torch.Tensor:
@@ -71,6 +79,17 @@ def time_batches(
     if not torch.equal(rows.cpu(), table[ids.cpu()]):
         raise AssertionError("a gather returned wrong rows")
     return summarise(seconds[WARM_UPS:], rows.nbytes) | {"cores": cores}
+
+
+def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    """The result, and the seconds that it took."""
+    start = time.perf_counter()
+    return function(*args), time.perf_counter() - start
+
+
+def show(name: str, **figures: Any) -> dict[str, Any]:
+    print(f"{name:44}", *(f"{key} {value:.4g}" for key, value in figures.items()), flush=True)
+    return {"case": name, **figures}
 
 
 def in_own_process(function: Callable[..., Any], *args: Any) -> Any:

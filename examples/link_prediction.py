@@ -34,5 +34,5 @@ if __name__ == "__main__":
     store = build_store()
     held_out, store["edges"] = store["edges"][:].tensor_split([4000], 1)
     store.graph = fs.Graph.from_edge_index(store["edges"], NODES, undirected=True)
-    # A quarter of random pairs are in one class and look like edges, so 0.875 is the best to expect.
+    # A quarter of random pairs are in one class and look like edges, so 0.875 is the limit.
     print(f"accuracy {fs.launch(train, store, held_out, workers=1)[0]:.3f}")

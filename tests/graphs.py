@@ -90,9 +90,8 @@ def check_sample(batch, edges, seeds, fanouts, replace=False):
 def flatten(batch):
     """Everything in a batch, by name."""
     names = ["node_ids", "num_seeds", "input_ids", "edge_index", "edge_ids", "labels", "pairs"]
-    parts = {name: getattr(batch, name) for name in names} | {
-        key: batch[key] for key in batch.keys()
-    }  # noqa: SIM118
+    keys = batch.keys()
+    parts = {name: getattr(batch, name) for name in names} | {key: batch[key] for key in keys}
     for index, block in enumerate(batch.blocks):
         parts |= {(index, name): value for name, value in vars(block).items()}
     return {

@@ -84,7 +84,7 @@ def test_draws_stay_as_they_are():
     edges = torch.stack([torch.arange(5000) * 7919 % 311, torch.arange(5000) % 97])
     sampler = fs.NeighborSampler(fs.Graph.from_edge_index(edges), [4, 3], seed=5)
     nodes = sampler.sample([1, 2, 3], 11).node_ids.numpy()
-    assert hashlib.sha256(nodes.tobytes()).hexdigest()[:12] == "DIGEST"
+    assert hashlib.sha256(nodes.tobytes()).hexdigest()[:12] == "02f7b31f9d36"
 
 
 @pytest.mark.parametrize("options", [{}, {"replace": True}, {"weights": True}])
@@ -189,7 +189,7 @@ def test_chances_match_the_counts_of_sampling(device):
     seeded = (torch.arange(nodes) >= 2000) * 0.02
     chances = visits.chances(sampler, {None: seeded}, device)[None].cpu()
     assert np.corrcoef(chances, counts)[0, 1] > 0.97
-    assert chances.sum() == pytest.approx(counts.sum() / 600, rel=0.1)
+    assert chances.sum().item() == pytest.approx(counts.sum().item() / 600, rel=0.1)
 
 
 class Samples(torch.utils.data.Dataset):

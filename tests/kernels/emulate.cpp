@@ -9,9 +9,9 @@
 
 using namespace featstore;
 
-template <class From, class To, i64 kRowBytes, int kAlign, int kPiece>
+template <class From, class To, i64 kRowBytes, int kAlign, int kPiece, bool kWindow>
 void check(const char* name, u64 table_offset, u64 out_offset) {
-  using Rows = Gather<From, To, kRowBytes, kAlign, kPiece, true>;
+  using Rows = Gather<From, To, kRowBytes, kAlign, kPiece, kWindow>;
   constexpr i64 kRows = 131, kWidth = kRowBytes / sizeof(From), kBad = kRows;
   std::vector<i64> ids;
   std::vector<u32> positions;
@@ -62,7 +62,7 @@ void check(const char* name, u64 table_offset, u64 out_offset) {
   args.window = {reinterpret_cast<u64>(window), indexes[1]};
   run(args);
 
-  bool right = fault.id == kBad && fault.mark == 1000 && hits.cache == 2 * 44 && hits.window == 2 * 44;
+  bool right = fault.id == kBad && fault.mark == 1000 && hits.cache == 2 * 44 && hits.window == kWindow * 2 * 44;
   for (i64 entry = 0; entry < count; ++entry) {
     const From* row = reinterpret_cast<From*>(table) + (ids[entry] + kRows) % kRows * kWidth;
     for (i64 column = 0; column < kWidth; ++column) {

@@ -31,7 +31,7 @@ def _budget(text: str) -> budgets.Budget:
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--data", type=Path, metavar="FILE.npz", help="default: a generated graph")
     parser.add_argument("--workers", type=_positive, help="default: one for each GPU")
-    parser.add_argument("--epochs", type=_positive, help="default: enough for 100 steps")
+    parser.add_argument("--epochs", type=_positive, help="default: enough for 200 steps")
     parser.add_argument("--seed", type=int, default=0, help="for the model and the batches")
     parser.add_argument("--storage", choices=list(STORED_DTYPES), help="keep features compact")
     parser.add_argument(

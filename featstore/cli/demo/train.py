@@ -19,7 +19,7 @@ from featstore.loading.neighbor_loader import NeighborLoader
 from featstore.memory.budgets import Budget
 from featstore.store.feature_store import FeatureStore
 
-_WIDTH, _STEPS, _BATCH = 64, 100, 1024
+_WIDTH, _STEPS, _BATCH = 64, 200, 1024
 _FANOUTS, _TEST_FANOUTS = [10, 10], [25, 25]
 
 
@@ -82,7 +82,7 @@ def train(worker: Worker, store: FeatureStore, settings: Settings) -> Result:
     classes = int(store["label"].host.max()) + 1
     model = Sage([store["feat"].shape[1:].numel(), _WIDTH, classes]).to(worker.device)
     parallel = nn.parallel.DistributedDataParallel(model)
-    optimiser = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.005, weight_decay=5e-4)
     best, kept, times = -1.0, model, []
     with tqdm(total=epochs * len(training), unit="step", disable=worker.rank > 0) as bar:
         for epoch in range(epochs):

@@ -1,0 +1,209 @@
+"""Times sampling, the loader and a training step, beside WholeGraph and a plain zero-copy gather.
+
+It needs a GPU, PyG and CuPy. docs/performance.md gives the method.
+"""
+
+import argparse
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import common
+import epochs
+import torch
+import wholegraph_peer
+from epochs import Batches, Clock, Record, Sample
+from shapes import BATCH, FANOUTS, SHAPES, Shape
+from unordered import Unordered
+
+import featstore as fs
+from featstore.loading import schedule
+
+# The first epoch of each case. All libraries get the same seeds in it.
+SAMPLING, LOADER, STEP = 0, 100, 200
+
+
+def peak_of(action: Callable[[], Any], free_at_start: int) -> int:
+    """GPU memory in use, as the driver sees it, before torch gives back what `action` needed."""
+    torch.cuda.empty_cache()
+    action()
+    return free_at_start - torch.cuda.mem_get_info()[0]
+
+
+def free_memory() -> int:
+    torch.cuda.empty_cache()
+    return torch.cuda.mem_get_info()[0]
+
+
+def run_wholegraph(shape: Shape, whole: bool, repeats: int) -> list[Record]:
+    wholegraph, communicator = wholegraph_peer.start()
+    training, indptr = shape.training_ids().cuda(), shape.indptr().cpu()
+    torch.rand(1, device="cuda").sum()  # load torch's kernels before measuring memory
+    free = free_memory()
+    arrays = [
+        wholegraph.create_wholememory_tensor(communicator, "continuous", "cuda", [n], dtype, [1])
+        for n, dtype in ((shape.nodes + 1, torch.int64), (shape.edges, torch.int32))
+    ]
+    offsets, indices = (array.get_local_tensor()[0] for array in arrays)
+    shape.fill_indices(offsets.copy_(indptr), indices)
+    graph = wholegraph.GraphStructure()
+    graph.set_csr_graph(*arrays)
+    cache = "none" if whole else "local_device"
+    embedding = wholegraph.create_embedding(
+        communicator,
+        "continuous",
+        "cuda" if whole else "cpu",
+        torch.float32,
+        [shape.nodes, shape.width],
+        cache_policy=wholegraph.create_builtin_cache_policy(
+            cache, "continuous", "cpu", "readonly", 0.1
+        ),
+    )
+    table = embedding.get_embedding_tensor().get_local_tensor(host_view=not whole)[0]
+    common.fill(table)
+
+    def batches(gathers: bool, adapts: bool = False, ahead: bool = False) -> Batches:
+        def epoch(number: int) -> Iterator[Sample]:
+            embedding.set_adjust_cache(adapts and not whole)
+            order = torch.from_numpy(schedule.generator(0, number, 0).permutation(len(training)))
+            for seeds in training[order.cuda()].split(BATCH):
+                nodes, edges, *_ = graph.multilayer_sample_without_replacement(seeds.int(), FANOUTS)
+                layers = list(zip(edges, map(len, nodes[1:]), strict=True))
+                rows = embedding.gather(nodes[0]) if gathers else None
+                yield Sample(nodes[0], layers, rows, seeds % shape.classes if gathers else None)
+
+        return (lambda number: epochs.one_ahead(epoch(number))) if ahead else epoch
+
+    clock = Clock(table, repeats)
+    peak = peak_of(lambda: clock.trial(batches(True, adapts=True), epochs.read, None), free)
+    figures = clock.measure(batches(False), epochs.ignore, SAMPLING)
+    records = [common.show("sampling, WholeGraph", **figures)]
+    for case, consume, first in (
+        ("loader", epochs.read, LOADER),
+        ("step", epochs.Trainer(shape), STEP),
+    ):
+        ways = list(itertools.product([False] if whole else [False, True], [False, True]))
+        for _ in range(2):  # the first round warms up
+            trials = {way: clock.trial(batches(True, *way), consume) for way in ways}
+        adapts, ahead = min(trials, key=trials.get)
+        figures = clock.measure(batches(True, adapts, ahead), consume, first)
+        figures |= {"gpu_bytes": peak, "cache_adapts": adapts, "side_stream": ahead}
+        records.append(common.show(f"{case}, WholeGraph", **figures))
+    torch.distributed.destroy_process_group()
+    return records
+
+
+def as_samples(batches: Iterable[fs.Batch]) -> Iterator[Sample]:
+    for batch in batches:
+        layers = [(block.edge_index, block.num_dst) for block in batch.blocks]
+        yield Sample(
+            batch.node_ids, layers, batch["feat"] if "feat" in batch else None, batch.labels
+        )
+
+
+def make_loader(store: fs.FeatureStore, **options: Any) -> tuple[fs.NeighborLoader, Batches]:
+    loader = fs.NeighborLoader(store, store["train_ids"], FANOUTS, BATCH, shuffle=True, **options)
+
+    def epoch(number: int) -> Iterator[Sample]:
+        loader.set_epoch(number)
+        return as_samples(loader)
+
+    return loader, epoch
+
+
+def run_featstore(shape: Shape, budget: int | None, repeats: int) -> list[Record]:
+    """`budget` is for all that the loader takes, the pins' page tables and the batches too."""
+    store = shape.store()
+    fs.UnifiedTensor(torch.ones(1, shape.width)).gather([0]).sum()
+    free, clock = free_memory(), Clock(store["feat"].host, repeats)
+    options = {"features": "feat", "labels": "label", "gpu_memory": budget or "auto"}
+    while True:
+        loader, filled = make_loader(store, **options)
+        _, seconds = common.timed(loader.plan)
+        peak = peak_of(lambda filled=filled: clock.trial(filled, epochs.read, None), free)
+        if budget is None or peak <= budget:
+            break
+        options["gpu_memory"] -= peak - budget + (32 << 20)
+    print(loader.plan(), flush=True)
+    _, bare = make_loader(store)
+    sampler = fs.NeighborSampler(store.graph, FANOUTS, gpu_memory=0)  # the loader's copy serves it
+
+    def one_by_one(number: int) -> Iterator[Sample]:
+        seeds = store["train_ids"][:].cuda().split(BATCH)
+        return as_samples(map(sampler.sample, seeds, itertools.count(number * len(seeds))))
+
+    _, labelled = make_loader(store, labels="label")
+    gather, trainer = Unordered(store["feat"].as_cuda()), epochs.Trainer(shape)
+
+    def unordered(number: int) -> Iterator[Sample]:
+        return (sample._replace(rows=gather(sample.node_ids)) for sample in labelled(number))
+
+    ready = list(itertools.islice(filled(STEP), 8))
+    records = []
+    for case, batches, consume, first in (
+        ("sampling, featstore", bare, epochs.ignore, SAMPLING),
+        ("sampling, featstore, one batch a call", one_by_one, epochs.ignore, SAMPLING),
+        ("loader, featstore", filled, epochs.read, LOADER),
+        ("step, featstore", filled, trainer, STEP),
+        (
+            "step, model alone",
+            lambda _: (ready[n % len(ready)] for n in range(len(loader))),
+            trainer,
+            STEP,
+        ),
+        ("loader, unordered zero-copy", unordered, epochs.read, LOADER),
+        ("step, unordered zero-copy", unordered, trainer, STEP),
+    ):
+        figures = clock.measure(batches, consume, first)
+        if batches is filled:
+            stats = loader.stats()["feat"]
+            figures |= {"gpu_bytes": peak, "plan_seconds": seconds, "hit_rate": stats.hit_rate}
+            figures["from_host"] = stats.host_bytes / (stats.rows * 4 * shape.width)
+        records.append(common.show(case, **figures))
+    return records
+
+
+def compare(records: list[Record]) -> None:
+    """WholeGraph expands earlier nodes again, so its batches are larger: compare time a row."""
+    by_case = {record["case"]: record["ms"] / record["rows"] for record in records}
+    for case in ("sampling", "loader", "step"):
+        if peer := by_case.get(f"{case}, WholeGraph"):
+            print(f"{case}: {peer / by_case[f'{case}, featstore']:.2f}x WholeGraph, at equal rows")
+    print(
+        f"step: {by_case['step, featstore'] / by_case['step, model alone']:.2f} of the model's time"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--out", type=Path, default=Path("results"))
+    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
+    parser.add_argument("--repeats", type=int, default=3, help="timed epochs for each case")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the graphs' sizes")
+    parser.add_argument("--no-wholegraph", action="store_true")
+    args = parser.parse_args()
+    if not torch.cuda.device_count():
+        parser.error("this benchmark needs a GPU")
+    if not (peer := None if args.no_wholegraph else wholegraph_peer.version()):
+        print("Left out: WholeGraph.")
+    results = {}
+    for name in args.shapes:
+        shape, whole, records = SHAPES[name].scaled(args.scale), name == "products", []
+        print(f"Synthetic graph of the {name} shape: {shape}", flush=True)
+        # Without the peer: room for the topology and an eighth of the table.
+        budget = 8 * shape.nodes + 4 * shape.edges + shape.nodes * shape.width // 2
+        if peer:
+            records = common.in_own_process(run_wholegraph, shape, whole, args.repeats)
+            budget = records[-1]["gpu_bytes"]
+        records += common.in_own_process(
+            run_featstore, shape, None if whole else budget, args.repeats
+        )
+        compare(records)
+        results[name] = records
+    report = {"machine": common.machine() | {"wholegraph": peer}, "results": results}
+    common.write_report(args.out / "loader.json", report)
+
+
+if __name__ == "__main__":
+    main()

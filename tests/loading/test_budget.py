@@ -1,0 +1,136 @@
+"""How `gpu_memory` is divided, shared and kept to."""
+
+import functools
+import gc
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import featstore as fs
+from featstore.kernels import passes
+from featstore.loading.division import Need, divide
+from featstore.runtime import gpu_memory
+from featstore.tensor import hotness, window
+from tests.graphs import assert_rows, plain_store
+
+GB = 10**9
+SIZES = st.integers(0, 40).flatmap(lambda bits: st.integers(0, 2**bits))
+
+
+def need(rows, row_bytes, read, ranked=True):
+    return Need(rows * row_bytes, row_bytes, hotness.index_bytes(rows), read * row_bytes, ranked)
+
+
+@given(
+    SIZES,
+    st.lists(SIZES, max_size=4),
+    st.lists(st.builds(need, SIZES, st.integers(0, 5000), SIZES, st.booleans()), max_size=4),
+    SIZES,
+)
+def test_a_division_stays_within_its_budget(budget, arrays, needs, sample_bytes):
+    parts = divide(budget, arrays, dict(enumerate(needs)), sample_bytes)
+    sizes = [size * held for size, held in zip(arrays, parts.held, strict=True)]
+    sizes += [*parts.caches.values(), parts.samples, parts.rows]
+    assert min(sizes) >= 0 and sum(sizes) <= budget
+
+
+def test_topology_then_window_then_cache():
+    tables = {"feat": need(111_000_000, 512, 430_000), "label": need(111_000_000, 8, 1024)}
+    small, usual, vast = (divide(n * GB, [GB, 6 * GB], tables, 30_000_000) for n in (4, 14, 70))
+    assert (small.held, usual.held) == ([True, False], [True, True])
+    assert usual.caches["feat"] > usual.rows > 2 * GB and usual.caches["label"] == 0
+    assert vast.caches == {key: own.nbytes for key, own in tables.items()} and vast.rows == 0
+
+
+@pytest.mark.parametrize("room", [0, 70, None])
+def test_a_window_lists_each_missed_row_once_and_in_order(device, room):
+    lists = [torch.randint(1000, (n,), device=device) for n in (300, 0, 500)]
+    lists[0], runner = lists[0].int(), passes.Runner(device, 2)
+    indexes = [torch.empty(hotness.index_bytes(1000), dtype=torch.uint8).to(device) for _ in "ab"]
+    window.RowSet(runner, [torch.arange(0, 1000, 3, device=device)], indexes[0], 0).keep(334)
+    rows = window.RowSet(runner, lists, indexes[1], indexes[0].data_ptr())
+    expected = [row for row in torch.cat(lists).unique().tolist() if row % 3]
+    assert rows.count == len(expected)
+    assert rows.keep(len(expected[:room])).tolist() == expected[:room]
+    words = indexes[1].view(torch.int32)[::2].tolist()
+    assert [row for row in range(1000) if words[row // 32] >> row % 32 & 1] == expected[:room]
+
+
+@pytest.fixture
+def large():
+    """A table of 98 MiB, and loaders whose batches read about 1 MiB of it."""
+    with plain_store(100_000, 2_000_000, 256)[0] as store:
+        options = {"fanouts": [5, 5], "batch_size": 40, "features": "feat", "shuffle": True}
+        yield store, functools.partial(fs.NeighborLoader, store, **options)
+
+
+def in_use():
+    gc.collect()
+    torch.cuda.synchronize()
+    return gpu_memory.pool(0).used
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mib", [8, 40, 200])
+def test_loaders_share_one_budget_and_give_back_the_window(large, mib):
+    store, make = large
+    before = in_use()
+    loaders = [make(range(4000), gpu_memory=mib << 20), make(range(4000, 6000))]
+    loaders[0].plan()
+    resting, peak = in_use(), 0
+    for loader in loaders:
+        for index, batch in enumerate(loader):
+            assert_rows(batch, store)
+            del batch
+            peak = max(peak, gpu_memory.pool(0).used)
+            if index == 60:
+                break
+        assert in_use() - resting < 4096
+    assert before < resting < peak <= before + (mib << 20)
+    assert loaders[0].plan() == loaders[1].plan()
+    assert loaders[0].stats()["feat"].cached_rows == loaders[1].stats()["feat"].cached_rows > 0
+    store.close()
+    assert in_use() - before < 4096
+
+
+@pytest.mark.gpu
+def test_a_later_budget_replans(large):
+    _, make = large
+    first = make(range(400))
+    assert "100,000 of 100,000 rows cached" in first.plan() and "on the GPU" in first.plan()
+    second = make(range(400), gpu_memory="4MiB")
+    assert "a budget of 4.0 MiB" in first.plan() and "read in place" in second.plan()
+    with pytest.raises(MemoryError, match="gpu_memory"):
+        next(iter(make(range(400), gpu_memory="900GiB")))
+    assert len(list(first)) == 10 and "a budget of 4.0 MiB" in first.plan()
+
+
+@pytest.mark.gpu
+def test_the_cache_holds_what_these_seeds_reach():
+    store, nodes = fs.FeatureStore(), torch.arange(40_000).repeat(9)
+    store.graph = fs.Graph.from_edge_index(
+        torch.stack([nodes ^ torch.randint(64, nodes.shape), nodes])
+    )
+    store["feat"] = torch.randn(40_000, 256)
+    loader = fs.NeighborLoader(
+        store, range(32_000, 32_640), [3, 3], 8, features="feat", gpu_memory="8MiB"
+    )
+    assert len(list(loader)) == 80
+    stats = loader.stats()["feat"]
+    assert stats.hit_rate == 1 and stats.host_bytes == 0 and stats.cached_rows < 8000
+
+
+@pytest.mark.gpu
+def test_a_window_moves_a_repeated_row_once(large):
+    store, _ = large
+    store.graph = None  # so that there is no cache
+    batches = [fs.Batch(torch.arange(0, 100_000, 100))] * 21
+    found = fs.fetch(store, batches, features="feat", gpu_memory="60MiB")
+    next(found)
+    (fetcher,) = store._cards.fetchers
+    for batch in found:
+        assert_rows(batch, store)
+    stats = fetcher.stats()["feat"]
+    assert (stats.rows, stats.host_bytes) == (21_000, 3 * 1000 * 1024)  # windows of 1, 4 and 16

@@ -1,0 +1,203 @@
+"""Consumers and writers that run beside the background thread, and how an iteration ends."""
+
+import gc
+import itertools
+import multiprocessing
+import threading
+import time
+
+import pytest
+import torch
+
+import featstore as fs
+from featstore.loading import neighbor_loader
+from tests.graphs import assert_rows, assert_same_batches
+from tests.support import ROOT, assert_same, run_script
+
+BUDGETS = [400_000, 180_000, "auto"]
+SET_UP = f"""
+        sys.path.insert(0, {str(ROOT)!r})
+        from tests.graphs import assert_rows, plain_store
+        store, _ = plain_store()
+        loader = fs.NeighborLoader(store, range(2000), [4, 3], 16, features="feat", shuffle=True)
+"""
+
+
+@pytest.fixture
+def store(store):
+    store["feat"] = torch.randn(2000, 96)  # so that only "auto" holds it whole
+    return store
+
+
+def running():
+    return [thread for thread in threading.enumerate() if thread.name == "featstore-loader"]
+
+
+def checksum(batch):
+    parts = [batch["feat"].view(torch.int32), batch.node_ids, batch.edge_index, batch.labels]
+    return sum(part.sum() for part in parts)
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_slow_consumer(loader, device, budget, keeps):
+    options, sums, kept = {"batch_size": 8, "gpu_memory": budget}, [], []
+    streams = [torch.cuda.Stream() for _ in range(3)] if device.type == "cuda" else [None]
+    batches = iter(loader(**options))
+    for stream in itertools.cycle(streams):
+        with torch.cuda.stream(stream):
+            if (batch := next(batches, None)) is None:
+                break
+            if stream is not None:
+                torch.cuda._sleep(5_000_000)  # the GPU falls behind the host
+            sums.append(checksum(batch))
+            kept += [batch] * keeps
+            del batch
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    expected = list(loader(device="cpu", **options))
+    assert [int(own) for own in sums] == [int(checksum(batch)) for batch in expected]
+    if keeps:
+        assert_same_batches(kept, expected)
+
+
+def write(store, value):
+    store["feat"][::2] = torch.full((1000, 96), value)
+
+
+@pytest.mark.parametrize("budget", BUDGETS)
+@pytest.mark.parametrize("writer", ["this process", "the device", "another process", "wider table"])
+def test_a_write_in_mid_window_is_seen_by_the_next_batch(store, loader, device, budget, writer):
+    for index, batch in enumerate(loader(batch_size=8, gpu_memory=budget)):
+        assert_rows(batch, store)
+        if index != 7:
+            continue
+        time.sleep(0.1)  # the next window is fetched by now too
+        if writer == "this process":
+            write(store, 5.0)
+        elif writer == "the device":
+            store["feat"][torch.arange(2000, device=device)] = torch.full((2000, 96), 5.0).to(
+                device
+            )
+        elif writer == "wider table":
+            store["feat"] = torch.full((2000, 130), 5.0)
+        else:
+            process = multiprocessing.get_context("spawn").Process(target=write, args=(store, 5.0))
+            process.start()
+            process.join()
+    assert (batch["feat"] == 5).any()
+
+
+@pytest.mark.gpu
+def test_constant_writes_are_said_once(store):
+    loader = fs.NeighborLoader(store, range(999), [4, 3], 8, features="feat", gpu_memory=600_000)
+    with pytest.warns(fs.FeatstoreWarning, match="'feat' is being written") as caught:
+        for index, batch in enumerate(loader):
+            assert_rows(batch, store)
+            write(store, float(index))
+    assert len(caught) == 1
+
+
+def test_changing_a_batch_changes_no_other(loader):
+    found = []
+    for batch in loader():
+        found.append(int(checksum(batch)))
+        batch._map(torch.Tensor.zero_)
+    assert found == [int(checksum(batch)) for batch in loader()]
+
+
+def test_iterations_can_interleave(store, loader):
+    outer, expected = loader(gpu_memory=400_000), list(loader(device="cpu"))
+    found = []
+    for batch in outer:
+        found.append(batch)
+        if len(found) % 9 == 0:
+            assert_same_batches(loader(), expected)
+    assert_same_batches(found, expected)
+
+
+def test_an_error_in_the_background_reaches_the_trainer(loader, monkeypatch):
+    def failing(self, turns, device, real=neighbor_loader._Nodes.sample):
+        if any(turn.step == 5 for turn in turns):
+            raise OSError("no more")
+        return real(self, turns, device)
+
+    made, count = loader(window=1), 0
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="no more"):
+        patch.setattr(neighbor_loader._Nodes, "sample", failing)
+        for _ in made:
+            count += 1
+    assert count == made.state_dict()["batch"] == 5
+    assert len(list(made)) == len(made)
+
+
+def test_leaving_early_ends_the_thread(loader):
+    gc.collect()
+    made, before = loader(), running()
+    for _ in made:
+        assert len(running()) == len(before) + 1
+        break
+    assert running() == before
+
+
+def test_closing_the_store_stops_an_iteration(store, loader):
+    batches = iter(loader())
+    batch, expected = next(batches), store["feat"][:]
+    store.close()
+    with pytest.raises(ValueError, match="closed"):
+        next(batches)
+    assert_same(batch["feat"], expected[batch.node_ids.cpu()])
+
+
+def test_exit_with_a_half_read_loader(tmp_path):
+    code = """
+        batches = iter(loader)
+        endless = fs.fetch(store, (fs.Batch([1]) for _ in iter(int, 1)), features="feat")
+        stuck = fs.fetch(store, (time.sleep(n) or fs.Batch([1]) for n in (0, 999)), features="feat")
+        for each in (batches, batches, endless, stuck):
+            next(each)
+    """
+    assert run_script(tmp_path, SET_UP + code).stderr == ""
+
+
+def test_a_forked_child_starts_its_own_iteration(tmp_path):
+    code = """
+        batches = iter(loader)
+        next(batches)
+        if not (pid := os.fork()):
+            try:
+                list(batches)
+            except RuntimeError as error:
+                print(error)
+            for batch in fs.NeighborLoader(store, range(99), [4], 9, features="feat", device="cpu"):
+                assert_rows(batch, store)
+            sys.exit()
+        assert os.waitpid(pid, 0)[1] == 0
+        assert len(list(batches)) == len(loader) - 1
+    """
+    assert "forked child" in run_script(tmp_path, SET_UP + code).stdout
+
+
+def test_memory_is_flat_over_50_epochs(tmp_path):
+    code = """
+        import gc, threading
+        gc.disable()  # a cycle would hold its tensors for an unknown time
+        options = {"features": "feat", "labels": "label", "gpu_memory": 300_000, "shuffle": True}
+        loader = fs.NeighborLoader(store, range(2000), [9, 9], 100, **options)
+
+        def epochs(count):
+            for epoch in range(count):
+                for index, batch in enumerate(loader):
+                    if epoch % 3 == 1 and index == 7:
+                        break
+            with fs.trace("now") as now:
+                pass
+            alive = sum(type(thing) is torch.Tensor for thing in gc.get_objects())
+            counts = alive, len(os.listdir("/proc/self/fd")), threading.active_count()
+            return now.host_bytes, now.gpu_bytes or 0, counts
+
+        before, after = epochs(6), epochs(48)
+        assert after[0] - before[0] < 8 << 20, (before, after)  # an epoch's batches have 2 MB
+        assert after[1] - before[1] < 100_000 and after[2] == before[2], (before, after)
+    """
+    run_script(tmp_path, SET_UP + code)
