@@ -97,9 +97,8 @@ def run_wholegraph(shape: Shape, whole: bool, repeats: int) -> list[Record]:
 def as_samples(batches: Iterable[fs.Batch]) -> Iterator[Sample]:
     for batch in batches:
         layers = [(block.edge_index, block.num_dst) for block in batch.blocks]
-        yield Sample(
-            batch.node_ids, layers, batch["feat"] if "feat" in batch else None, batch.labels
-        )
+        rows = batch["feat"] if batch.keys() else None
+        yield Sample(batch.node_ids, layers, rows, batch.labels)
 
 
 def make_loader(store: fs.FeatureStore, **options: Any) -> tuple[fs.NeighborLoader, Batches]:

@@ -1,4 +1,4 @@
-// The CUDA driver calls of launch.cpp. They are looked up at run time, so that building needs no
+// The CUDA driver calls that we make. They are looked up at run time, so that building needs no
 // CUDA, and a machine without a driver can load the library.
 #pragma once
 
@@ -29,6 +29,7 @@ struct Driver {
 
   Function<Handle> push_context{"cuCtxPushCurrent_v2"};
   Function<Handle*> pop_context{"cuCtxPopCurrent_v2"};
+  Function<Handle*, Handle, const char*> find_kernel{"cuModuleGetFunction"};
   Function<Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**, void**>
       launch{"cuLaunchKernel"};
   Function<void*, unsigned, size_t, Handle> set_words{"cuMemsetD32Async"};

@@ -1,6 +1,6 @@
 // A pass does one step for every item of a list, on a GPU or on CPU threads. It is a struct of
-// 8-byte fields, `count` first, with a method `apply`. featstore/kernels/passes.py packs the fields
-// in order, once for each batch of a window, and runs them all together.
+// 8-byte fields, `count` first, with a method `apply`. There is one for each batch of a window,
+// and runner.h runs them all together.
 //
 // This file has what passes share, and the general ones.
 #pragma once

@@ -1,4 +1,4 @@
-// The passes of neighbour sampling. featstore/graph/expansion.py runs them.
+// The passes of neighbour sampling. expansion.cpp runs them.
 #pragma once
 
 #include "draw.h"

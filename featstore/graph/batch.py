@@ -79,27 +79,37 @@ class Batch:
         self._rows: dict[Any, torch.Tensor] = {}
         # From a sampler: each node's first edge, and the counts of nodes and edges after each hop.
         self._indptr: Any = None
-        self._nodes_by_hop: list[dict[types.NodeType, int]] = []
-        self._edges_by_hop: list[dict[types.EdgeType, int]] = []
+        self._nodes_by_hop: list[Any] = []
+        self._edges_by_hop: list[Any] = []
+
+    @classmethod
+    def _sampled(
+        cls, nodes: Any, edges: Any, indptr: Any, ids: Any, nodes_by_hop: Any, edges_by_hop: Any
+    ) -> "Batch":
+        """A sampler's batch, which needs no checks."""
+        batch = cls.__new__(cls)
+        batch.node_ids, batch.edge_index, batch._indptr, batch.edge_ids = nodes, edges, indptr, ids
+        batch._nodes_by_hop, batch._edges_by_hop = nodes_by_hop, edges_by_hop
+        batch.num_seeds, batch._rows = copy.copy(nodes_by_hop[0]), {}
+        batch.input_ids = batch.labels = batch.pairs = None
+        return batch
 
     @property
     def blocks(self) -> list[Block]:
         """A `Block` for each layer, the input layer first. They share the batch's memory."""
-        edges, offsets = types.inward(self.edge_index), types.inward(self._indptr)
-        blocks = []
-        for hop in reversed(range(len(self._edges_by_hop))):
+        edges, offsets, blocks = self.edge_index, self._indptr, []
+        for hop, count in enumerate(self._edges_by_hop):
             targets, sources = self._nodes_by_hop[hop : hop + 2]
-            counts = self._edges_by_hop[hop]
-            block = Block(
-                edge_index=types.outward({kind: edges[kind][:, :n] for kind, n in counts.items()}),
-                indptr=types.outward(
-                    {kind: offsets[kind][: targets[types.ends(kind)[1]] + 1] for kind in counts}
-                ),
-                num_src=types.outward(sources),
-                num_dst=types.outward(targets),
+            if isinstance(count, int):
+                edge_index, indptr = edges[:, :count], offsets[: targets + 1]
+            else:
+                edge_index = {kind: edges[kind][:, :n] for kind, n in count.items()}
+                indptr = {kind: offsets[kind][: targets[kind[2]] + 1] for kind in count}
+                sources, targets = dict(sources), dict(targets)
+            blocks.append(
+                Block(edge_index=edge_index, indptr=indptr, num_src=sources, num_dst=targets)
             )
-            blocks.append(block)
-        return blocks
+        return blocks[::-1]
 
     def __getitem__(self, key: Any) -> torch.Tensor:
         if key not in self._rows:
@@ -144,17 +154,21 @@ class Batch:
         for_rows: Callable[[torch.Tensor], torch.Tensor],
         for_ids: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> "Batch":
-        mapped = copy.copy(self)
+        mapped, fields = object.__new__(type(self)), vars(self).copy()
         for name in _ID_FIELDS:
-            setattr(mapped, name, _each(for_ids or for_rows, getattr(self, name)))
+            if fields[name] is not None:
+                fields[name] = _each(for_ids or for_rows, fields[name])
+        mapped.__dict__ = fields
         mapped.labels, mapped._rows = _each(for_rows, self.labels), _each(for_rows, self._rows)
         return mapped
 
 
 def _each(function: Callable[[Any], Any], value: Any) -> Any:
-    if isinstance(value, Mapping):
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if value is not None and isinstance(value, dict | Mapping):  # the first is quicker to tell
         return {kind: _each(function, item) for kind, item in value.items()}
-    return function(value) if isinstance(value, torch.Tensor) else value
+    return value
 
 
 def _as_ids(given: Any, name: str, rank: int) -> Any:

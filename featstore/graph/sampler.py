@@ -71,6 +71,7 @@ class NeighborSampler:
         self._weights = {k: csc.weigh(graph._edges[k], values, k) for k, values in given.items()}
         self._held: dict[torch.device, list[arrays.Held]] = {}
         self._warned = False
+        self._scratch_bytes = 0  # for each batch
 
     def sample(self, seeds: Any, step: int) -> Batch:
         """A batch without features, on the seeds' device.
@@ -97,7 +98,7 @@ class NeighborSampler:
         return batch
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_held": {}, "_warned": False}
+        return vars(self) | {"_held": {}, "_warned": False, "_scratch_bytes": 0}
 
     def _hold(self, device: torch.device) -> list[arrays.Held]:
         left, held = budgets.resolve(self._budget, device.index), []
@@ -144,19 +145,17 @@ class NeighborSampler:
     def _sample(self, jobs: Sequence[Job], device: torch.device, compact: bool) -> list[Batch]:
         """Sample a window in one pass, on the current stream."""
         runner, relations = self._prepare(device)
-        keys = {
-            kind: np.array([_key(self._seed, job.step, kind) for job in jobs], np.int64)
-            for kind in relations
-        }
+        keys = [[_key(self._seed, job.step, kind) for job in jobs] for kind in relations]
         expansion = Expansion(runner, self._graph._nodes, relations, jobs, keys)
-        for _ in range(self._hops):
-            expansion.hop()
-        batches = expansion.batches(compact)
+        batches, used = expansion.run(self._scratch_bytes * len(jobs), compact)
+        # The next guess. It falls slowly, as batches differ.
+        self._scratch_bytes = max(used // len(jobs) * 33 // 32, self._scratch_bytes * 15 // 16)
         return batches if runner.device == device else [batch.to(device) for batch in batches]
 
 
 def _key(seed: int, step: int, kind: EdgeType) -> int:
-    digest = hashlib.blake2b(json.dumps([seed, step, kind]).encode(), digest_size=8).digest()
+    text = f"[{seed}, {step}, {json.dumps(kind) if kind else 'null'}]"
+    digest = hashlib.blake2b(text.encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 

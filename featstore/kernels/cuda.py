@@ -27,14 +27,14 @@ _pack_scatter = struct.Struct("6q").pack
 
 
 @functools.cache
-def _module(device: int, source: str, macros: Macros) -> Any:
+def module(device: int, source: str, macros: Macros) -> Any:
     major, minor = torch.cuda.get_device_capability(device)
     return get_driver().load(device, nvrtc.build(source, dict(macros), major * 10 + minor))
 
 
 @functools.cache
 def function(device: int, source: str, name: str, macros: Macros = ()) -> Any:
-    return get_driver().function(device, _module(device, source, macros), name)
+    return get_driver().function(device, module(device, source, macros), name)
 
 
 def gather_macros(rows: Rows, dtype: torch.dtype, out_address: int, window: bool = False) -> Macros:

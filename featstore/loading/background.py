@@ -75,10 +75,13 @@ class Background(Generic[Item]):
     def send(self, item: Item) -> None:
         self._ready.put(item)
 
-    def receive(self) -> Item | None:
-        """The next item, or None at the end. An error of the thread is raised here."""
+    def require_own(self) -> None:
         if self.is_inherited():
             raise RuntimeError("an iteration cannot go on in a forked child; start a new one there")
+
+    def receive(self) -> Item | None:
+        """The next item, or None at the end. An error of the thread is raised here."""
+        self.require_own()
         item = None if self._stopped else self._ready.get()
         if self._stopped:
             raise ValueError("this iteration has been stopped, as its store was closed")

@@ -75,6 +75,7 @@ class Pipeline:
                     window.fetched.synchronize()
                 for index in range(len(window.items)):
                     yield self._hand_over(window, index)
+                    self._background.require_own()
                 window.passed = [_mark(stream) for stream in window.streams.values()]
                 self._background.give_back(window)
         finally:
@@ -112,7 +113,7 @@ class Pipeline:
                     rows = ahead.read(index)
                 else:  # a call that waits names a bad id
                     in_doubt = bounds[read.role, read.kind] > table.shape[0]
-                    rows = gatherer.to_gpu(ids, card.device, table.dtype, None, in_doubt)
+                    rows = rows_ahead.gather(gatherer, ids, in_doubt)
                 read.put(batch, rows)
         return batch
 
@@ -132,27 +133,33 @@ class Pipeline:
                 self._free(spent)
             window, failure = Window(), None
             self._windows.append(window)
+            # Before the samples, which would be cut from the block that the last arena left.
+            arena = self.card and rows_ahead.Arena(
+                self._share(self.card.plan.rows // 2), self.card.device
+            )
             try:
                 self._source.take(size, window.items, background.paused)
             except Exception as error:  # the batches before it are still good
                 failure = error
             count = len(window.items)
             if count:
-                room = self._fetch(window, self.card) if self.card else None
+                room = self._fetch(window, arena) if arena else None
                 background.send(window)
+            del arena
             if failure is not None:
                 raise failure
             if count < size:
                 return
             size = self._next_size(window, room)
 
-    def _fetch(self, window: Window, card: Card) -> float | None:
+    def _share(self, nbytes: int) -> int:
+        return nbytes // (1 + len(self._neighbours()))
+
+    def _fetch(self, window: Window, arena: rows_ahead.Arena) -> float | None:
         """Queue the copy of a window's rows. Return how many times they fit their memory."""
-        sampling, fetching = _side_streams(card.device)
-        nbytes = card.plan.rows // 2 // (1 + len(self._neighbours()))
-        arena, wanted = rows_ahead.Arena(nbytes, card.device), {}
+        (sampling, fetching), wanted = _side_streams(arena.device), {}
         for read in self._fetcher.reads if arena.left else ():
-            gatherer = self._fetcher.gatherer(read, card)
+            gatherer = self._fetcher.gatherer(read, self.card)
             lists = [ids for item in window.items if (ids := read.ids(item.batch)) is not None]
             if len(lists) < len(window.items):
                 continue
@@ -190,7 +197,7 @@ class Pipeline:
     def _next_size(self, window: Window, room: float | None) -> int:
         size, samples = len(window.items), _HOST_BYTES
         if self.card is not None:
-            samples = self.card.plan.samples // (1 + len(self._neighbours()))
+            samples = self._share(self.card.plan.samples)
         fitting: float = samples / footprint(window.items[0].batch, self._source.samples)
         if room is not None and size * room >= 0.5:  # else no window would hold its rows
             fitting = min(fitting, size * room * _SLACK)

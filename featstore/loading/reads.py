@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from featstore.graph import types
 from featstore.graph.batch import Batch
 from featstore.store.feature_store import FeatureStore, Key
 
@@ -29,13 +28,15 @@ class Read(NamedTuple):
                 "edge_features needs batches with edge_ids; sample with "
                 "NeighborSampler(..., edge_ids=True)"
             )
-        if isinstance(field, Mapping) == (self.kind is None):
+        if self.kind is None and isinstance(field, torch.Tensor):
+            return field[: batch.num_seeds] if self.role == SEEDS else field
+        if not isinstance(field, Mapping) or self.kind is None:
             has, needs = ("has types", "has none")[:: 1 if self.kind is None else -1]
             raise ValueError(f"the batch {has}, and the key {self.key!r} {needs}")
-        ids: torch.Tensor | None = types.inward(field).get(self.kind)
+        ids: torch.Tensor | None = field.get(self.kind)
         if ids is None or self.role != SEEDS:
             return ids
-        return ids[: types.inward(batch.num_seeds)[self.kind]]
+        return ids[: batch.num_seeds[self.kind]]
 
     def put(self, batch: Batch, rows: torch.Tensor) -> None:
         if self.role != SEEDS:

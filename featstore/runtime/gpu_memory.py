@@ -100,6 +100,15 @@ def largest_block(limit: int, device: int) -> int:
     return 0
 
 
+def reusable(size: int) -> int:
+    """A size up to an eighth larger, from a short list.
+
+    An allocator keeps each block that proves a little too small for the next batch.
+    """
+    step = 1 << max(0, size.bit_length() - 4)
+    return size + -size % step
+
+
 def empty(
     shape: tuple[int, ...],
     dtype: torch.dtype,

@@ -14,12 +14,13 @@ import torch
 from featstore.kernels import cuda, passes
 from featstore.kernels.rows import Rows
 from featstore.memory import stamps
+from featstore.runtime import gpu_memory
 from featstore.tensor import hotness
 from featstore.tensor.gather import Gatherer
 from featstore.tensor.route import route_of
 
 # Each block keeps one of the GPU's processors from the model for as long as the fetch runs.
-FETCH = cuda.Plan(blocks=12, ascending=True)
+FETCH = cuda.Plan(blocks=8, ascending=True)
 _ALIGNMENT = 256
 
 
@@ -27,7 +28,7 @@ class Arena:
     """One allocation, handed out in aligned parts. Its size repeats, so the allocator reuses it."""
 
     def __init__(self, nbytes: int, device: torch.device) -> None:
-        self.left = nbytes // _ALIGNMENT * _ALIGNMENT
+        self.left, self.device = nbytes // _ALIGNMENT * _ALIGNMENT, device
         self._memory = torch.empty(self.left, dtype=torch.uint8, device=device)
 
     def take(self, nbytes: int) -> torch.Tensor:
@@ -45,26 +46,26 @@ class RowSet:
         """`index` has room for the whole table. `cache` is the address of the cache's, or 0."""
         self.index, self._runner, self._words = index, runner, index.nbytes // 8
         counts, addresses, widths = np.array([(len(a), *passes.ids_of(a)) for a in lists]).T
-        self._before = runner.lists(np.array([self._words + 1]))
+        self._before = torch.empty(self._words + 1, dtype=torch.int32, device=runner.device)
         runner.run("Fill", 2 * self._words, to=index.data_ptr(), value=0)
         runner.run("Mark", counts, ids=(addresses, widths), cache=cache, index=index.data_ptr())
-        runner.run("Tally", self._words, index=index.data_ptr(), tallies=self._before.at())
-        self.count = int(runner.scan([self._before])[0][0])
+        runner.run("Tally", self._words, index=index.data_ptr(), tallies=self._before.data_ptr())
+        self.count = runner.scan(self._before)
 
     def keep(self, count: int) -> torch.Tensor:
         """Finish the index for the lowest `count` rows, and list them in order."""
         dtype = passes.id_type(32 * self._words)
-        rows = torch.empty(count, dtype=dtype, device=self._runner.device)
+        rows = torch.empty(gpu_memory.reusable(count), dtype=dtype, device=self._runner.device)
         self._runner.run(
             "List",
             self._words,
             index=self.index.data_ptr(),
-            before=self._before.at(),
+            before=self._before.data_ptr(),
             room=count,
             rows=passes.ids_of(rows),
         )
         del self._before
-        return rows
+        return rows[:count]
 
 
 class Ahead:
@@ -111,6 +112,7 @@ class _Folded(Ahead):
             return False
         count = min(self._rows.count, arena.left // self.table.row_bytes)
         self._ids, self._memory = self._rows.keep(count), arena.take(count * self.table.row_bytes)
+        self._window = cuda.WindowArgs(self._memory.data_ptr(), self._rows.index.data_ptr())
         return True
 
     def fetch(self) -> None:
@@ -122,9 +124,7 @@ class _Folded(Ahead):
             self._gatherer.rows_ahead += len(self._ids)
 
     def read(self, batch: int) -> torch.Tensor:
-        window = cuda.WindowArgs(self._memory.data_ptr(), self._rows.index.data_ptr())
-        ids, dtype = self._lists[batch], self.table.dtype
-        return self._gatherer.to_gpu(ids, self._device, dtype, None, False, window)
+        return gather(self._gatherer, self._lists[batch], False, self._window)
 
 
 class _Joined(Ahead):
@@ -148,6 +148,16 @@ class _Joined(Ahead):
 
     def read(self, batch: int) -> torch.Tensor:
         return self._parts[batch].clone()
+
+
+def gather(
+    gatherer: Gatherer, ids: torch.Tensor, wait: bool, window: cuda.WindowArgs = cuda.NO_WINDOW
+) -> torch.Tensor:
+    """A batch's rows, in a block of a size that the next batch can use again."""
+    table, device, count = gatherer.table, ids.device, ids.numel()
+    shape = (gpu_memory.reusable(count), *table.shape[1:])
+    out = torch.empty(shape, dtype=table.dtype, device=device).resize_(count, *shape[1:])
+    return gatherer.to_gpu(ids, device, table.dtype, out, wait, window)
 
 
 def prepare(gatherer: Gatherer, lists: Sequence[torch.Tensor], arena: Arena) -> Ahead | None:

@@ -38,6 +38,7 @@ def test_real_features(dataset, capsys, name, rows, workers):
 
 def accuracies(worker, stores):
     """The mean over three seeds for each store, and the most rows that were cached."""
+    torch.set_num_threads(1)  # other tests share the cores
     runs = [
         [
             train.train(worker, own, train.Settings(None, seed, own["feat"].stored_bytes // 10))

@@ -2,22 +2,18 @@ import numpy as np
 import pytest
 import torch
 
-from featstore.kernels.passes import Lists, Runner
+from featstore.kernels.passes import Runner
 from featstore.tensor import hotness
 from featstore.tensor.window import RowSet
 
 
-def test_scan_at_the_edges_of_tiles(device):
-    random = np.random.default_rng(0)
-    lengths = [0, 1, 7, 2047, 2048, 2049, 4096, 1_000_003] * 20  # too many for one launch
-    values = [random.integers(100, size=length + 1) for length in lengths]
-    lists = Lists.of(values, torch.int32, device)
-    huge = Lists.of([np.full(10, 2**31 - 1)] * len(lengths), torch.int32, device)
-    totals, large = Runner(device, 3).scan([lists, huge])
-    assert totals.tolist() == [own[:-1].sum() for own in values]
-    assert set(large.tolist()) == {9 * (2**31 - 1)}
-    for found, own in zip(lists.tensors(), values, strict=True):
-        assert (found.cpu().numpy() == own.cumsum() - own).all()
+@pytest.mark.parametrize("length", [0, 1, 7, 2047, 2048, 2049, 4096, 1_000_003])
+def test_scan_at_the_edges_of_tiles(device, length):
+    values = torch.randint(100, (length + 1,), dtype=torch.int32)
+    scanned, runner = values.to(device, copy=True), Runner(device, 3)
+    assert runner.scan(scanned) == values[:-1].sum()
+    assert (scanned.cpu() == values.cumsum(0) - values).all()
+    assert runner.scan(scanned.fill_(2**31 - 1)) == length * (2**31 - 1)
 
 
 @pytest.mark.parametrize("room", [0, 1, 1000, None])

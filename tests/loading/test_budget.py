@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import itertools
 
 import pytest
 import torch
@@ -9,10 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import featstore as fs
-from featstore.kernels import passes
 from featstore.loading.division import Need, divide
 from featstore.runtime import gpu_memory
-from featstore.tensor import hotness, window
+from featstore.tensor import hotness
 from tests.graphs import assert_rows, plain_store
 
 GB = 10**9
@@ -44,20 +44,6 @@ def test_topology_then_window_then_cache():
     assert vast.caches == {key: own.nbytes for key, own in tables.items()} and vast.rows == 0
 
 
-@pytest.mark.parametrize("room", [0, 70, None])
-def test_a_window_lists_each_missed_row_once_and_in_order(device, room):
-    lists = [torch.randint(1000, (n,), device=device) for n in (300, 0, 500)]
-    lists[0], runner = lists[0].int(), passes.Runner(device, 2)
-    indexes = [torch.empty(hotness.index_bytes(1000), dtype=torch.uint8).to(device) for _ in "ab"]
-    window.RowSet(runner, [torch.arange(0, 1000, 3, device=device)], indexes[0], 0).keep(334)
-    rows = window.RowSet(runner, lists, indexes[1], indexes[0].data_ptr())
-    expected = [row for row in torch.cat(lists).unique().tolist() if row % 3]
-    assert rows.count == len(expected)
-    assert rows.keep(len(expected[:room])).tolist() == expected[:room]
-    words = indexes[1].view(torch.int32)[::2].tolist()
-    assert [row for row in range(1000) if words[row // 32] >> row % 32 & 1] == expected[:room]
-
-
 @pytest.fixture
 def large():
     """A table of 98 MiB, and loaders whose batches read about 1 MiB of it."""
@@ -81,12 +67,10 @@ def test_loaders_share_one_budget_and_give_back_the_window(large, mib):
     loaders[0].plan()
     resting, peak = in_use(), 0
     for loader in loaders:
-        for index, batch in enumerate(loader):
+        for batch in itertools.islice(loader, 60):
             assert_rows(batch, store)
             del batch
             peak = max(peak, gpu_memory.pool(0).used)
-            if index == 60:
-                break
         assert in_use() - resting < 4096
     assert before < resting < peak <= before + (mib << 20)
     assert loaders[0].plan() == loaders[1].plan()
