@@ -4,7 +4,7 @@ import functools
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import common
@@ -24,6 +24,14 @@ class Sample(NamedTuple):
 
 Batches = Callable[[int], Iterable[Sample]]  # from an epoch's number
 Consumer = Callable[[Sample], Any]
+
+
+class Case(NamedTuple):
+    name: str
+    batches: Batches
+    consume: Consumer
+    first_epoch: int
+    notes: Mapping[str, float] = {}
 
 
 def ignore(sample: Sample) -> None:
@@ -85,13 +93,24 @@ class Clock:
         """Milliseconds a batch at the start of an epoch. It also serves as a warm-up."""
         return self._run(itertools.islice(batches(next(self._untimed)), count), consume)["ms"]
 
-    def measure(self, batches: Batches, consume: Consumer, first_epoch: int) -> Record:
-        """Milliseconds a batch: the median epoch, the fastest and the slowest."""
-        self.trial(batches, consume)
-        runs = [self._run(batches(first_epoch + n), consume) for n in range(self._repeats)]
-        times = [run["ms"] for run in runs]
-        medians = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-        return medians | {"ms_low": min(times), "ms_high": max(times)}
+    def measure(self, *cases: Case) -> list[Record]:
+        """Milliseconds a batch: the median epoch, the fastest and the slowest.
+
+        The cases take turns, as the host's speed drifts.
+        """
+        for case in cases:
+            self.trial(case.batches, case.consume)
+        rounds = [
+            [self._run(case.batches(case.first_epoch + n), case.consume) for case in cases]
+            for n in range(self._repeats)
+        ]
+        records = []
+        for case, runs in zip(cases, zip(*rounds, strict=True), strict=True):
+            figures = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+            times = [run["ms"] for run in runs]
+            figures |= {"ms_low": min(times), "ms_high": max(times), **case.notes}
+            records.append(common.show(case.name, **figures))
+        return records
 
     def _run(self, samples: Iterable[Sample], consume: Consumer) -> Record:
         torch.cuda.synchronize()

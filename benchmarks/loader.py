@@ -13,7 +13,7 @@ import common
 import epochs
 import torch
 import wholegraph_peer
-from epochs import Batches, Clock, Record, Sample
+from epochs import Batches, Case, Clock, Record, Sample
 from shapes import BATCH, FANOUTS, SHAPES, Shape
 from unordered import Unordered
 
@@ -77,8 +77,7 @@ def run_wholegraph(shape: Shape, whole: bool, repeats: int) -> list[Record]:
 
     clock = Clock(table, repeats)
     peak = peak_of(lambda: clock.trial(batches(True, adapts=True), epochs.read, None), free)
-    figures = clock.measure(batches(False), epochs.ignore, SAMPLING)
-    records = [common.show("sampling, WholeGraph", **figures)]
+    cases = [Case("sampling, WholeGraph", batches(False), epochs.ignore, SAMPLING)]
     for case, consume, first in (
         ("loader", epochs.read, LOADER),
         ("step", epochs.Trainer(shape), STEP),
@@ -87,9 +86,11 @@ def run_wholegraph(shape: Shape, whole: bool, repeats: int) -> list[Record]:
         for _ in range(2):  # the first round warms up
             trials = {way: clock.trial(batches(True, *way), consume) for way in ways}
         adapts, ahead = min(trials, key=trials.get)
-        figures = clock.measure(batches(True, adapts, ahead), consume, first)
-        figures |= {"gpu_bytes": peak, "cache_adapts": adapts, "side_stream": ahead}
-        records.append(common.show(f"{case}, WholeGraph", **figures))
+        notes = {"gpu_bytes": peak, "cache_adapts": adapts, "side_stream": ahead}
+        cases.append(
+            Case(f"{case}, WholeGraph", batches(True, adapts, ahead), consume, first, notes)
+        )
+    records = clock.measure(*cases)
     torch.distributed.destroy_process_group()
     return records
 
@@ -125,6 +126,9 @@ def run_featstore(shape: Shape, budget: int | None, repeats: int) -> list[Record
             break
         options["gpu_memory"] -= peak - budget + (32 << 20)
     print(loader.plan(), flush=True)
+    stats = loader.stats()["feat"]
+    notes = {"gpu_bytes": peak, "plan_seconds": seconds, "hit_rate": stats.hit_rate}
+    notes["from_host"] = stats.host_bytes / (stats.rows * 4 * shape.width)
     _, bare = make_loader(store)
     sampler = fs.NeighborSampler(store.graph, FANOUTS, gpu_memory=0)  # the loader's copy serves it
 
@@ -139,28 +143,19 @@ def run_featstore(shape: Shape, budget: int | None, repeats: int) -> list[Record
         return (sample._replace(rows=gather(sample.node_ids)) for sample in labelled(number))
 
     ready = list(itertools.islice(filled(STEP), 8))
-    records = []
-    for case, batches, consume, first in (
-        ("sampling, featstore", bare, epochs.ignore, SAMPLING),
-        ("sampling, featstore, one batch a call", one_by_one, epochs.ignore, SAMPLING),
-        ("loader, featstore", filled, epochs.read, LOADER),
-        ("step, featstore", filled, trainer, STEP),
-        (
-            "step, model alone",
-            lambda _: (ready[n % len(ready)] for n in range(len(loader))),
-            trainer,
-            STEP,
-        ),
-        ("loader, unordered zero-copy", unordered, epochs.read, LOADER),
-        ("step, unordered zero-copy", unordered, trainer, STEP),
-    ):
-        figures = clock.measure(batches, consume, first)
-        if batches is filled:
-            stats = loader.stats()["feat"]
-            figures |= {"gpu_bytes": peak, "plan_seconds": seconds, "hit_rate": stats.hit_rate}
-            figures["from_host"] = stats.host_bytes / (stats.rows * 4 * shape.width)
-        records.append(common.show(case, **figures))
-    return records
+
+    def again(number: int) -> Iterator[Sample]:
+        return itertools.islice(itertools.cycle(ready), len(loader))
+
+    return clock.measure(
+        Case("sampling, featstore", bare, epochs.ignore, SAMPLING),
+        Case("sampling, featstore, one batch a call", one_by_one, epochs.ignore, SAMPLING),
+        Case("loader, featstore", filled, epochs.read, LOADER, notes),
+        Case("loader, unordered zero-copy", unordered, epochs.read, LOADER),
+        Case("step, featstore", filled, trainer, STEP),
+        Case("step, model alone", again, trainer, STEP),
+        Case("step, unordered zero-copy", unordered, trainer, STEP),
+    )
 
 
 def compare(records: list[Record]) -> None:

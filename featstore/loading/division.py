@@ -70,11 +70,13 @@ def _window(most: int, tables: Mapping[Any, Need], sample_bytes: int) -> tuple[i
     if batches < 1:
         return min(most, sample_bytes), 0
     samples = int(batches * sample_bytes)
-    # A window holds no row twice, and never needs more than its batches read.
+    # A window holds no row twice, and never needs more than its batches read. Each row has an id.
     useful = sum(
-        need.index_bytes
-        + min(max(need.nbytes, need.index_bytes), MOST_BATCHES * need.traffic)
-        + 512
+        3 * need.index_bytes
+        + min(need.nbytes, MOST_BATCHES * need.traffic)
+        * (need.row_bytes + 8)
+        // max(1, need.row_bytes)
+        + 2048
         for need in tables.values()
     )
     return samples, min(most - samples, 2 * useful)

@@ -158,7 +158,7 @@ def _fill(fetcher: Fetcher, batches: Iterator[Any]) -> Iterator[Batch]:
     ahead = [sources.require_batch(given) for given in itertools.islice(batches, 1)]
     if not ahead:
         return
-    graph, sample_bytes = fetcher.store.graph, sources.footprint(ahead[0], sampled=False)
+    graph, sample_bytes = fetcher.store.graph, sources.footprint(ahead[0], 0)
     nodes = 0 if graph is None else sum(graph._nodes.values())
     chances = None if graph is None else lambda device: _by_degree(graph, device)
     fetcher._demand = Demand(rows_of(ahead[0], fetcher.reads), sample_bytes, (), nodes, 1, chances)

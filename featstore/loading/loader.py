@@ -68,7 +68,7 @@ class Seeding:
         nodes = sum(self.sampler._graph._nodes.values())
         return Demand(
             fetcher.rows_of(batch, reads),
-            sources.footprint(narrow, sampled=True),
+            sources.footprint(narrow, self.sampler._scratch_bytes),
             self.sampler._arrays(),
             nodes,
             -(-count // batch_size),
@@ -107,7 +107,7 @@ def attach(
 class _Sampled:
     """The rest of an epoch, as a pipeline's source."""
 
-    samples = True
+    scratch_bytes = 0
 
     def __init__(self, seeding: Seeding, epoch: Epoch, first: int, device: torch.device) -> None:
         self._seeding, self._epoch, self._next, self._device = seeding, epoch, first, device
@@ -118,6 +118,7 @@ class _Sampled:
             self._next = indices.stop
             batches = self._seeding.sample([self._epoch.turn(i) for i in indices], self._device)
             into += [Item(batch, self._seeding.bounds) for batch in batches]
+            self.scratch_bytes = self._seeding.sampler._scratch_bytes
 
 
 def graph_of(store: object) -> Graph:

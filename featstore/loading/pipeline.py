@@ -198,11 +198,10 @@ class Pipeline:
         size, samples = len(window.items), _HOST_BYTES
         if self.card is not None:
             samples = self._share(self.card.plan.samples)
-        fitting: float = samples / footprint(window.items[0].batch, self._source.samples)
+        fitting = samples // footprint(window.items[0].batch, self._source.scratch_bytes)
         if room is not None and size * room >= 0.5:  # else no window would hold its rows
-            fitting = min(fitting, size * room * _SLACK)
-        most = self._fetcher.window or division.MOST_BATCHES
-        return max(1, min(round(fitting - 0.1), most, _GROWTH * size))
+            fitting = min(fitting, round(size * room * _SLACK - 0.1))
+        return max(1, min(fitting, self._fetcher.window or division.MOST_BATCHES, _GROWTH * size))
 
     def _wait_for(self, window: Window) -> None:
         if window.fetched is not None:

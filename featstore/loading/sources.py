@@ -12,7 +12,6 @@ from featstore.loading.reads import EDGES, Bounds, Read
 from featstore.runtime import forks
 
 Pause = Callable[[], contextlib.AbstractContextManager[None]]
-_SCRATCH_BYTES = 40  # for each edge, while a window is sampled
 
 
 class Item(NamedTuple):
@@ -21,13 +20,13 @@ class Item(NamedTuple):
 
 
 class Source(Protocol):
-    samples: bool
+    scratch_bytes: int  # for each batch, while the latest window was sampled
 
     def take(self, count: int, into: list[Item], pause: Pause) -> None:
         """Add up to `count` batches, on the current stream. Run other people's code in `pause`."""
 
 
-def footprint(batch: Batch, sampled: bool) -> int:
+def footprint(batch: Batch, scratch_bytes: int) -> int:
     """The memory that each batch of a window's width costs: two are kept, and one is sampled."""
     sizes: list[int] = []
 
@@ -36,8 +35,7 @@ def footprint(batch: Batch, sampled: bool) -> int:
         return tensor
 
     batch._map(count)
-    edges = sum(own.shape[1] for own in types.inward(batch.edge_index).values()) if sampled else 0
-    return 2 * sum(sizes) + _SCRATCH_BYTES * edges + 1
+    return (2 * sum(sizes) + scratch_bytes) * 9 // 8 + 1  # see `gpu_memory.reusable`
 
 
 def require_batch(given: object) -> Batch:
@@ -52,7 +50,7 @@ def require_batch(given: object) -> Batch:
 class Given:
     """The user's iterator. It runs on the user's stream, as it would without `fetch`."""
 
-    samples = False
+    scratch_bytes = 0
 
     def __init__(self, batches: Iterator[Any], reads: Sequence[Read], device: torch.device) -> None:
         self._batches, self._reads, self._device = batches, reads, device

@@ -19,8 +19,8 @@ from featstore.tensor import hotness
 from featstore.tensor.gather import Gatherer
 from featstore.tensor.route import route_of
 
-# Each block keeps one of the GPU's processors from the model for as long as the fetch runs.
-FETCH = cuda.Plan(blocks=8, ascending=True)
+# Four blocks fill the link. Each keeps one of the GPU's processors from the model while it runs.
+FETCH = cuda.Plan(blocks=4, ascending=True)
 _ALIGNMENT = 256
 
 
@@ -41,21 +41,26 @@ class RowSet:
     """The distinct rows of some id lists that a cache lacks, with an index like a cache's."""
 
     def __init__(
-        self, runner: passes.Runner, lists: Sequence[torch.Tensor], index: torch.Tensor, cache: int
+        self,
+        runner: passes.Runner,
+        lists: Sequence[torch.Tensor],
+        rows: int,
+        cache: int,
+        arena: Arena,
     ) -> None:
-        """`index` has room for the whole table. `cache` is the address of the cache's, or 0."""
-        self.index, self._runner, self._words = index, runner, index.nbytes // 8
+        """`rows` is the table's length. `cache` is the address of the cache's index, or 0."""
+        index = self.index = arena.take(hotness.index_bytes(rows))
+        self._runner, self._words, self.id_type = runner, index.nbytes // 8, passes.id_type(rows)
         counts, addresses, widths = np.array([(len(a), *passes.ids_of(a)) for a in lists]).T
-        self._before = torch.empty(self._words + 1, dtype=torch.int32, device=runner.device)
+        self._before = arena.take(4 * self._words + 4).view(torch.int32)
         runner.run("Fill", 2 * self._words, to=index.data_ptr(), value=0)
         runner.run("Mark", counts, ids=(addresses, widths), cache=cache, index=index.data_ptr())
         runner.run("Tally", self._words, index=index.data_ptr(), tallies=self._before.data_ptr())
         self.count = runner.scan(self._before)
 
-    def keep(self, count: int) -> torch.Tensor:
+    def keep(self, count: int, arena: Arena) -> torch.Tensor:
         """Finish the index for the lowest `count` rows, and list them in order."""
-        dtype = passes.id_type(32 * self._words)
-        rows = torch.empty(gpu_memory.reusable(count), dtype=dtype, device=self._runner.device)
+        rows = arena.take(count * self.id_type.itemsize).view(self.id_type)
         self._runner.run(
             "List",
             self._words,
@@ -64,8 +69,7 @@ class RowSet:
             room=count,
             rows=passes.ids_of(rows),
         )
-        del self._before
-        return rows[:count]
+        return rows
 
 
 class Ahead:
@@ -104,14 +108,15 @@ class _Folded(Ahead):
 
     def __init__(self, gatherer: Gatherer, lists: Sequence[torch.Tensor], rows: RowSet) -> None:
         super().__init__(gatherer, lists)
-        self._rows = rows
-        self.nbytes = rows.count * self.table.row_bytes
+        self._rows, self._width = rows, self.table.row_bytes + rows.id_type.itemsize
+        self.nbytes = rows.count * self._width
 
     def claim(self, arena: Arena) -> bool:
         if 2 * arena.left < self.nbytes:  # an ordered gather for each batch is then faster
             return False
-        count = min(self._rows.count, arena.left // self.table.row_bytes)
-        self._ids, self._memory = self._rows.keep(count), arena.take(count * self.table.row_bytes)
+        count = min(self._rows.count, max(0, arena.left - _ALIGNMENT) // self._width)
+        self._ids = self._rows.keep(count, arena)
+        self._memory = arena.take(count * self.table.row_bytes)
         self._window = cuda.WindowArgs(self._memory.data_ptr(), self._rows.index.data_ptr())
         return True
 
@@ -168,10 +173,9 @@ def prepare(gatherer: Gatherer, lists: Sequence[torch.Tensor], arena: Arena) -> 
     if not wanted or (cache and cache.whole):
         return None
     index_bytes, region = hotness.index_bytes(table.shape[0]), table.open()
-    if index_bytes <= min(wanted, arena.left // 2):
+    if index_bytes <= min(wanted, arena.left // 3 - _ALIGNMENT):
         route = route_of(table, device.index)
         if route.kernel(region, table.rows(region), table.dtype, 0, window=True):
-            index = arena.take(index_bytes)
-            rows = RowSet(passes.Runner(device, 1), lists, index, cache.index if cache else 0)
-            return _Folded(gatherer, lists, rows)
+            runner, cached = passes.Runner(device, 1), cache.index if cache else 0
+            return _Folded(gatherer, lists, RowSet(runner, lists, table.shape[0], cached, arena))
     return _Joined(gatherer, lists)

@@ -4,7 +4,7 @@ import torch
 
 from featstore.kernels.passes import Runner
 from featstore.tensor import hotness
-from featstore.tensor.window import RowSet
+from featstore.tensor.window import Arena, RowSet
 
 
 @pytest.mark.parametrize("length", [0, 1, 7, 2047, 2048, 2049, 4096, 1_000_003])
@@ -23,15 +23,16 @@ def test_a_row_set_lists_each_miss_once(device, room, cached):
     lists = [random.integers(rows, size=size) for size in (30_000, 0, 5)] + [np.r_[0, rows - 1]]
     hot = random.random(rows) < 0.3 * cached
     cache = torch.from_numpy(hotness.index_of(hot).view(np.int32)).to(device)
-    index = torch.ones(hotness.index_bytes(rows), dtype=torch.uint8, device=device)
+    arena = Arena(1 << 20, device)
+    arena._memory.fill_(1)
     tensors = [torch.from_numpy(ids).to(device) for ids in lists]
     tensors[2] = tensors[2].int()
-    found = RowSet(Runner(device, 3), tensors, index, cache.data_ptr() * cached)
+    found = RowSet(Runner(device, 3), tensors, rows, cache.data_ptr() * cached, arena)
     missed = np.setdiff1d(np.concatenate(lists), np.flatnonzero(hot))
     assert found.count == len(missed)
     kept = missed[:room]
-    assert found.keep(len(kept)).tolist() == kept.tolist()
-    words, expected = index.cpu().numpy().view(np.uint32).reshape(-1, 2), np.zeros(rows, bool)
+    assert found.keep(len(kept), arena).tolist() == kept.tolist()
+    words, expected = found.index.cpu().numpy().view(np.uint32).reshape(-1, 2), np.zeros(rows, bool)
     expected[kept] = True
     used = words[:, 0] != 0
     assert (words[:, 0] == hotness.index_of(expected)[:, 0]).all()
