@@ -160,6 +160,15 @@ def test_version_1_pickle_opens():
     assert view.device.type == "cpu" and view.cpu_threads == 0 and view[:].tolist() == [True, False]
 
 
+def test_version_1_pickle_of_a_graph_opens():
+    """Never regenerate this file either."""
+    store, plain = pickle.loads((ROOT / "tests/data/version1-graph.pickle").read_bytes())
+    assert plain.in_degrees().tolist() == [2, 0] and store.graph.num_nodes == {"a": 2, "b": 4}
+    (batch,) = fs.NeighborLoader(store, {"a": [1]}, [-1], 1, edge_features="w")
+    assert batch.node_ids["b"].tolist() == [3, 0]
+    assert batch[("b", "rev_r", "a"), "w"].tolist() == [10, 30]
+
+
 def test_newer_or_damaged_pickles_are_refused():
     with pytest.raises(ValueError, match="version 99.*upgrade"):
         table._load(99, "anything")
