@@ -85,8 +85,8 @@ def one_ahead(samples: Iterable[Sample]) -> Iterator[Sample]:
 class Clock:
     """Gives every run an epoch of its own, so that its ids are fresh."""
 
-    def __init__(self, table: torch.Tensor, repeats: int) -> None:
-        self._table, self._repeats = table, repeats
+    def __init__(self, table: torch.Tensor, csc: Sequence[torch.Tensor], repeats: int) -> None:
+        self._table, self._csc, self._repeats = table, csc, repeats
         self._untimed = itertools.count(1000)
 
     def trial(self, batches: Batches, consume: Consumer, count: int | None = 60) -> float:
@@ -120,8 +120,15 @@ class Clock:
             count, rows = count + 1, rows + len(sample.node_ids)
         torch.cuda.synchronize()
         seconds, busy = time.perf_counter() - start, time.process_time() - busy
+        self._check(sample)
+        return {"ms": seconds / count * 1e3, "rows": rows / count, "cores": busy / seconds}
+
+    def _check(self, sample: Sample) -> None:
+        indptr, indices = self._csc
+        for source, target in sample.node_ids[sample.layers[0][0][:, ::5000]].T.tolist():
+            if source not in indices[indptr[target] : indptr[target + 1]]:
+                raise AssertionError("a batch has an edge that the graph lacks")
         if sample.rows is not None:
             ids = sample.node_ids[::16].long().cpu()
             if not torch.equal(sample.rows[::16].cpu(), self._table[ids].cpu()):
                 raise AssertionError("a batch has wrong rows")
-        return {"ms": seconds / count * 1e3, "rows": rows / count, "cores": busy / seconds}

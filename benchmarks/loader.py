@@ -75,7 +75,7 @@ def run_wholegraph(shape: Shape, whole: bool, repeats: int) -> list[Record]:
 
         return (lambda number: epochs.one_ahead(epoch(number))) if ahead else epoch
 
-    clock = Clock(table, repeats)
+    clock = Clock(table, (indptr, indices), repeats)
     peak = peak_of(lambda: clock.trial(batches(True, adapts=True), epochs.read, None), free)
     cases = [Case("sampling, WholeGraph", batches(False), epochs.ignore, SAMPLING)]
     for case, consume, first in (
@@ -114,9 +114,9 @@ def make_loader(store: fs.FeatureStore, **options: Any) -> tuple[fs.NeighborLoad
 
 def run_featstore(shape: Shape, budget: int | None, repeats: int) -> list[Record]:
     """`budget` is for all that the loader takes, the pins' page tables and the batches too."""
-    store = shape.store()
+    store = shape.store(csc := shape.csc())
     fs.UnifiedTensor(torch.ones(1, shape.width)).gather([0]).sum()
-    free, clock = free_memory(), Clock(store["feat"].host, repeats)
+    free, clock = free_memory(), Clock(store["feat"].host, csc, repeats)
     options = {"features": "feat", "labels": "label", "gpu_memory": budget or "auto"}
     while True:
         loader, filled = make_loader(store, **options)

@@ -50,9 +50,9 @@ class Shape(NamedTuple):
         self.fill_indices(indptr, indices)
         return indptr.cpu(), indices
 
-    def store(self) -> fs.FeatureStore:
+    def store(self, csc: tuple[torch.Tensor, torch.Tensor]) -> fs.FeatureStore:
         store = fs.FeatureStore()
-        store.graph = fs.Graph.from_csc(*self.csc())
+        store.graph = fs.Graph.from_csc(*csc)
         common.fill(store.empty("feat", (self.nodes, self.width)).host)
         store["label"] = torch.arange(self.nodes).remainder_(self.classes)
         store["train_ids"] = self.training_ids()

@@ -39,8 +39,11 @@ def integers(values: Any, what: str) -> Array:
     array = on_host(values)
     if array.dtype.kind not in "iu" and array.size:
         raise TypeError(f"{what} must be integers, not {array.dtype}")
-    if array.dtype.kind == "u" and array.size and int(array.max()) >= 2**63:
-        raise IndexError(f"id {array.max()} in {what} is out of range")
+    if array.dtype.kind == "u" and array.size:
+        if (highest := int(array.max())) >= 2**63:
+            raise IndexError(f"id {highest} in {what} is out of range")
+        if array.dtype.isnative and highest < 2 ** (8 * array.itemsize - 1):
+            array = array.view(f"i{array.itemsize}")  # no copy
     usable = array.dtype in (np.int32, np.int64) and array.flags.aligned
     return array if usable else array.astype(np.int64)
 

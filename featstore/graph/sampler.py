@@ -68,6 +68,7 @@ class NeighborSampler:
         self._replace, self._edge_ids = bool(replace), bool(edge_ids)
         self._budget, self._cpu_threads = budgets.parse(gpu_memory), check_threads(cpu_threads)
         given = {} if weights is None else types.matched(weights, graph._edges, "weights")
+        given = {added: given[k] for added, k in graph._forward.items() if k in given} | given
         self._weights = {k: csc.weigh(graph._edges[k], values, k) for k, values in given.items()}
         self._held: dict[torch.device, list[arrays.Held]] = {}
         self._warned = False

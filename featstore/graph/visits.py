@@ -9,7 +9,7 @@ from featstore.graph.sampler import NeighborSampler
 from featstore.graph.types import NodeType
 from featstore.runtime import forks
 
-BYTES_PER_NODE = 12  # of working memory
+BYTES_PER_NODE = 16  # of working memory
 _RUN = 32  # edges for each thread
 
 

@@ -18,6 +18,10 @@ class _Stopped(BaseException):
     """Unwinds the thread."""
 
 
+class Stalled(Exception):
+    """No item came in time."""
+
+
 class Background(Generic[Item]):
     """Runs `produce` in a thread. It calls `await_slot` before each item that it `send`s.
 
@@ -79,10 +83,13 @@ class Background(Generic[Item]):
         if self.is_inherited():
             raise RuntimeError("an iteration cannot go on in a forked child; start a new one there")
 
-    def receive(self) -> Item | None:
+    def receive(self, seconds: float | None) -> Item | None:
         """The next item, or None at the end. An error of the thread is raised here."""
         self.require_own()
-        item = None if self._stopped else self._ready.get()
+        try:
+            item = None if self._stopped else self._ready.get(timeout=seconds)
+        except queue.Empty:
+            raise Stalled from None
         if self._stopped:
             raise ValueError("this iteration has been stopped, as its store was closed")
         if isinstance(item, BaseException):

@@ -34,6 +34,10 @@ class Demand(NamedTuple):
     chances: Chances | None  # of each node to be in a batch
 
 
+def outgrows(rows: Mapping[Read, int], planned: Mapping[Read, int]) -> bool:
+    return any(count > 2 * planned.get(read, 0) + 256 for read, count in rows.items())
+
+
 class Plan(NamedTuple):
     """What is held. A replan puts a new one in its place, so threads read it without a lock."""
 
@@ -67,6 +71,7 @@ class Card:
             and budget in (None, self._budget)
             and all(table in plan.caches for table in tables)
             and all(table in plan.topology for table in demand.topology)
+            and not outgrows(demand.rows, self._rows)
             and demand.sample_bytes <= 2 * self._sample_bytes
             and not (partial and demand.batches > 2 * self._batches)
         )
@@ -75,6 +80,8 @@ class Card:
         self, store: FeatureStore, demands: Sequence[Demand], budget: budgets.Budget | None
     ) -> None:
         wanted = next(own for own in (budget, self._budget, budgets.AUTO) if own is not None)
+        if isinstance(wanted, int):  # before anything is given up
+            budgets.check_fits(wanted, self.device.index, _PURPOSE, self.plan.nbytes)
         kept = self.plan.nbytes if wanted == self._budget else 0
         for demand in demands:
             for read, count in demand.rows.items():
@@ -99,6 +106,7 @@ class Card:
         plan, self.plan = self.plan, _NO_PLAN
         for table, request in plan.caches.items():
             if request is not None:
+                request.budget = 0  # a thread that still holds it must not build it again
                 table.caches.pop(request, None)
 
     def _build(self, store: FeatureStore, demands: Sequence[Demand], nbytes: int) -> bool:

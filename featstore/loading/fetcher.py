@@ -1,5 +1,6 @@
 """`fetch`, and the part of every loader that fills batches."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -13,7 +14,7 @@ from featstore.graph.sampler import NeighborSampler
 from featstore.graph.types import NodeType
 from featstore.loading import reads as reading
 from featstore.loading import sources
-from featstore.loading.cards import Card, Cards, Demand
+from featstore.loading.cards import Card, Cards, Demand, outgrows
 from featstore.loading.pipeline import Pipeline
 from featstore.loading.reads import Read
 from featstore.memory import budgets
@@ -94,6 +95,19 @@ class Fetcher:
             card.ticket = explicit[-1]._ticket if explicit else card.ticket
         return card
 
+    def cover(self, batch: Batch) -> None:
+        """Plan for batches like this one, unless it is much like those before."""
+        rows, known = rows_of(batch, self.reads), self._demand
+        if known is not None and not outgrows(rows, known.rows):
+            return
+        graph, sample_bytes = self.store.graph, sources.footprint(batch, 0)
+        nodes = 0 if graph is None else sum(graph._nodes.values())
+        chances = None if graph is None else functools.partial(_by_degree, graph)
+        if known is not None:
+            rows = {read: max(count, known.rows[read]) for read, count in rows.items()}
+        self._demand = Demand(rows, sample_bytes, (), nodes, 1, chances)
+        self.card()
+
     def gatherer(self, read: Read, card: Card | None) -> Gatherer:
         """The means to read the table that the store has under this key now."""
         view, gatherer = self.store[read.key], self._gatherers.get(read.key)
@@ -155,16 +169,8 @@ def fetch(
 
 
 def _fill(fetcher: Fetcher, batches: Iterator[Any]) -> Iterator[Batch]:
-    ahead = [sources.require_batch(given) for given in itertools.islice(batches, 1)]
-    if not ahead:
-        return
-    graph, sample_bytes = fetcher.store.graph, sources.footprint(ahead[0], 0)
-    nodes = 0 if graph is None else sum(graph._nodes.values())
-    chances = None if graph is None else lambda device: _by_degree(graph, device)
-    fetcher._demand = Demand(rows_of(ahead[0], fetcher.reads), sample_bytes, (), nodes, 1, chances)
-    card = fetcher.card()
-    source = sources.Given(itertools.chain(ahead, batches), fetcher.reads, fetcher.device())
-    yield from Pipeline(fetcher, source, card).batches()
+    source = sources.Given(batches, fetcher.reads, fetcher.device())
+    yield from Pipeline(fetcher, source, fetcher.card()).batches()
 
 
 def _by_degree(graph: Graph, device: torch.device) -> dict[NodeType, torch.Tensor]:

@@ -17,6 +17,7 @@ from featstore.loading import loader, reads
 from featstore.loading.schedule import Schedule, Turn, generator
 from featstore.memory import budgets
 from featstore.runtime import devices
+from featstore.runtime.messages import warn
 from featstore.store.feature_store import FeatureStore
 
 
@@ -159,13 +160,19 @@ class LinkLoader(loader.Loader):
         graph = loader.graph_of(store)
         pairs = _read_pairs(graph, edges)
         marks = _read_labels(loader.by_edge_type(store, labels), pairs)
-        reverses = _read_reverses(graph, reverse_types)
+        reverses = _read_reverses(graph, pairs, reverse_types)
         links = {
             kind: _Links(
                 own, marks.get(kind), _hiding(graph, kind, reverses) * bool(exclude_targets)
             )
             for kind, own in pairs.items()
         }
+        for kind in pairs if exclude_targets else ():
+            if not links[kind].hidden_in:
+                warn(
+                    f"exclude_targets has nothing to leave out: the graph has neither {kind!r} nor "
+                    f"its reverse, only {list(graph._edges)}"
+                )
         count = sum(own.shape[1] for own in pairs.values())
         schedule = Schedule(count, batch_size, shuffle, drop_last, seed, shard, rank, world_size)
         wanted = reads.resolve(store, features, edge_features, None)
@@ -206,12 +213,17 @@ def _read_labels(labels: Any, pairs: Mapping[EdgeType, Array]) -> dict[EdgeType,
     return {kind: own.astype(own.dtype.name) for kind, own in marks.items()}
 
 
-def _read_reverses(graph: Graph, given: Mapping[Any, Any] | None) -> dict[EdgeType, EdgeType]:
+def _read_reverses(
+    graph: Graph, pairs: Mapping[EdgeType, Array], given: Mapping[Any, Any] | None
+) -> dict[EdgeType, EdgeType]:
     for kind, other in (given or {}).items():
-        if not kind or other not in graph._edges or types.ends(other) != types.ends(kind)[::-1]:
-            raise ValueError(
-                f"reverse_types: {other!r} is no edge type of the graph that runs against {kind!r}"
-            )
+        for named in (kind, other):
+            if not named or (named not in graph._edges and named not in pairs):
+                raise ValueError(
+                    f"reverse_types: {named!r} is no edge type of the graph or of edges"
+                )
+        if types.ends(other) != types.ends(kind)[::-1]:
+            raise ValueError(f"reverse_types: {other!r} does not run against {kind!r}")
     return dict(given or {})
 
 
@@ -224,6 +236,7 @@ def _hiding(
         for other in graph._edges
         if (other == kind and source == target)
         or (kind and other and (other == types.reverse(kind) or kind == types.reverse(other)))
-        or (kind in reverses and reverses[kind] == other)
+        or (kind, other) in reverses.items()
+        or (other, kind) in reverses.items()
     ]
     return [(kind, False)] * (kind in graph._edges) + [(other, True) for other in against]

@@ -1,6 +1,7 @@
 """What `NeighborLoader` and `LinkLoader` have in common."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -107,7 +108,7 @@ def attach(
 class _Sampled:
     """The rest of an epoch, as a pipeline's source."""
 
-    scratch_bytes = 0
+    foreign, scratch_bytes = False, 0
 
     def __init__(self, seeding: Seeding, epoch: Epoch, first: int, device: torch.device) -> None:
         self._seeding, self._epoch, self._next, self._device = seeding, epoch, first, device
@@ -204,7 +205,11 @@ class Loader:
         source = _Sampled(self._seeding, epoch, progress.batch, self._fetcher.device())
         with contextlib.closing(Pipeline(self._fetcher, source, card).batches()) as batches:
             # Not a loop with a variable, which would keep a batch while the next is made.
-            yield from map(progress.count, batches)
+            counted = map(progress.count, batches)
+            yield from itertools.islice(counted, max(0, epoch.length - progress.batch - 1))
+            last = list(counted)
+        # The window goes first: Lightning stops at the last batch, and keeps the iterator.
+        yield from last
         progress.finish()
 
     def set_epoch(self, epoch: int) -> None:

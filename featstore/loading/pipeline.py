@@ -7,7 +7,7 @@ rests on `record_stream`, which RMM's allocator ignores.
 
 import functools
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,7 +15,7 @@ import torch
 from featstore.graph.batch import Batch
 from featstore.kernels import cuda
 from featstore.loading import division
-from featstore.loading.background import Background
+from featstore.loading.background import Background, Stalled
 from featstore.loading.cards import Card, Cards
 from featstore.loading.reads import Read
 from featstore.loading.sources import Item, Source, footprint
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 _HOST_BYTES = 256 << 20  # for the samples of a window on the CPU
 _GROWTH = 4  # the first window is one batch, so that training starts at once
 _SLACK = 0.97  # windows differ a little in size
+_PATIENCE = 0.05  # seconds, after which batches are handed over before their window is full
 _MOST_SPOILED = 3  # windows in a row, before a table is no longer fetched ahead
 
 
@@ -39,6 +40,7 @@ class Window:
         self.fetched: torch.cuda.Event | None = None
         self.streams: dict[int, torch.cuda.Stream] = {}  # on which batches were handed over
         self.passed: list[torch.cuda.Event] = []
+        self.taken, self.spent = 0, False
 
 
 @functools.cache
@@ -70,13 +72,20 @@ class Pipeline:
         self._cards.pipelines.add(self)
         try:
             self._background.start()
-            while (window := self._background.receive()) is not None:
+            while True:
+                try:
+                    window = self._background.receive(_PATIENCE if self._source.foreign else None)
+                except Stalled:  # the source may be waiting for the trainer
+                    for window in [own for own in list(self._windows) if not own.spent][:1]:
+                        yield from self._rest_of(window, whole=False)
+                    continue
+                if window is None:
+                    return
                 if window.fetched is not None:
                     window.fetched.synchronize()
-                for index in range(len(window.items)):
-                    yield self._hand_over(window, index)
-                    self._background.require_own()
+                yield from self._rest_of(window, whole=True)
                 window.passed = [_mark(stream) for stream in window.streams.values()]
+                window.spent = True
                 self._background.give_back(window)
         finally:
             self.stop()
@@ -91,12 +100,21 @@ class Pipeline:
         every = list(self._cards.pipelines) if self.card else []
         return [other for other in every if other.card is self.card and other is not self]
 
-    def _hand_over(self, window: Window, index: int) -> Batch:
-        fetcher, card = self._fetcher, self.card
+    def _rest_of(self, window: Window, whole: bool) -> Iterator[Batch]:
+        """Unless the window is `whole`, its rows may still be on their way."""
+        for _ in range(window.taken, len(window.items)):
+            yield self._hand_over(window, whole)
+            self._background.require_own()
+
+    def _hand_over(self, window: Window, whole: bool) -> Batch:
+        fetcher, card, index = self._fetcher, self.card, window.taken
+        window.taken += 1
         with self._handing:
             fetcher.store._open()
             given, bounds = window.items[index]
             if card is not None:
+                if self._source.foreign:
+                    fetcher.cover(given)
                 if (handle := cuda.current_stream(card.device.index)) not in window.streams:
                     window.streams[handle] = torch.cuda.current_stream(card.device)
                 batch = given._map(torch.Tensor.clone, _widened)
@@ -109,7 +127,7 @@ class Pipeline:
                 table = gatherer.table
                 if card is None:
                     rows = gatherer.to_cpu(ids, table.dtype, None)
-                elif ahead is not None and ahead.table is table and ahead.is_current():
+                elif whole and ahead is not None and ahead.table is table and ahead.is_current():
                     rows = ahead.read(index)
                 else:  # a call that waits names a bad id
                     in_doubt = bounds[read.role, read.kind] > table.shape[0]
@@ -125,9 +143,11 @@ class Pipeline:
             self._make_windows()
 
     def _make_windows(self) -> None:
-        size, background = 1, self._background
+        background, window, room = self._background, None, None
         while True:
-            if (spent := background.await_slot()) is not None:
+            spent = background.await_slot()
+            size = 1 if window is None else self._next_size(window, room)
+            if spent is not None:
                 for event in spent.passed:
                     event.synchronize()
                 self._free(spent)
@@ -147,10 +167,12 @@ class Pipeline:
                 background.send(window)
             del arena
             if failure is not None:
-                raise failure
+                try:
+                    raise failure
+                finally:
+                    del failure  # a cycle would keep the frames, and their tensors
             if count < size:
                 return
-            size = self._next_size(window, room)
 
     def _share(self, nbytes: int) -> int:
         return nbytes // (1 + len(self._neighbours()))

@@ -20,6 +20,7 @@ class Item(NamedTuple):
 
 
 class Source(Protocol):
+    foreign: bool  # its batches may have any size, and each is complete as soon as it is added
     scratch_bytes: int  # for each batch, while the latest window was sampled
 
     def take(self, count: int, into: list[Item], pause: Pause) -> None:
@@ -38,7 +39,7 @@ def footprint(batch: Batch, scratch_bytes: int) -> int:
     return (2 * sum(sizes) + scratch_bytes) * 9 // 8 + 1  # see `gpu_memory.reusable`
 
 
-def require_batch(given: object) -> Batch:
+def _require_batch(given: object) -> Batch:
     if not isinstance(given, Batch):
         raise TypeError(
             f"fetch takes Batch objects, and was given a {type(given).__name__}. Wrap ids as "
@@ -50,7 +51,7 @@ def require_batch(given: object) -> Batch:
 class Given:
     """The user's iterator. It runs on the user's stream, as it would without `fetch`."""
 
-    scratch_bytes = 0
+    foreign, scratch_bytes = True, 0
 
     def __init__(self, batches: Iterator[Any], reads: Sequence[Read], device: torch.device) -> None:
         self._batches, self._reads, self._device = batches, reads, device
@@ -79,7 +80,7 @@ class Given:
             if (given := next(self._batches, self)) is self:
                 return None
             with forks.torch_ops():
-                batch = require_batch(given)._map(copy)
+                batch = _require_batch(given)._map(copy)
         if stream is not None and queued:
             stream.synchronize()
         return batch

@@ -91,11 +91,11 @@ def resolve(budget: Budget, device: int) -> int:
     return max(0, min(int(own * fraction(budget)), own - min(_RESERVE, total // 10)))
 
 
-def check_fits(nbytes: int, device: int, purpose: str) -> None:
-    """Raise if it cannot fit. Where that is not known, the allocation decides."""
+def check_fits(nbytes: int, device: int, purpose: str, freed: int = 0) -> None:
+    """Raise if it cannot fit, even after `freed` bytes. Where unknown, the allocation decides."""
     held, used = gpu_memory.pool(device)
     free, total = gpu_memory.driver_memory(device)
-    if nbytes > (total if held is None else free + held - (used or 0)):
+    if nbytes > (total if held is None else free + held - (used or 0) + freed):
         raise does_not_fit(nbytes, device, purpose)
 
 

@@ -163,7 +163,7 @@ def test_building_takes_at_most_half_again_its_size(tmp_path):
         import numpy as np
         def kib(name):
             return int(open("/proc/self/status").read().split(name + ":")[1].split()[0])
-        edges = np.ones((2, 20_000_000), np.int32)
+        edges = np.ones((2, 20_000_000), np.uint32)
         before = kib("VmRSS")
         graph = fs.Graph.from_edge_index(edges)
         final = sum(table.nbytes for table in graph._edges[None][:3])

@@ -176,6 +176,9 @@ def test_weights_go_by_edge_id():
     graph = fs.Graph.from_edge_index([[3, 1, 2], [1, 0, 0]], undirected=True)
     sampler = fs.NeighborSampler(graph, [1], weights=[1.0, 0.0, 1.0])
     assert sampler.sample([0, 1], 0).node_ids.tolist() == [0, 1, 2, 3]
+    graph = fs.Graph.from_edge_index({WRITES: [[0, 0], [0, 1]]}, undirected=True)
+    sampler = fs.NeighborSampler(graph, [-1], weights={WRITES: [0, 1]})
+    assert sampler.sample({"author": [0]}, 0).node_ids["paper"].tolist() == [1]
 
 
 def test_chances_match_the_counts_of_sampling(device):

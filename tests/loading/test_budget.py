@@ -110,11 +110,11 @@ def test_the_cache_holds_what_these_seeds_reach():
 def test_a_window_moves_a_repeated_row_once(large):
     store, _ = large
     store.graph = None  # so that there is no cache
-    batches = [fs.Batch(torch.arange(0, 100_000, 100))] * 21
+    batches = [fs.Batch([1])] + [fs.Batch(torch.arange(0, 100_000, 100))] * 99  # it replans
     found = fs.fetch(store, batches, features="feat", gpu_memory="60MiB")
     next(found)
     (fetcher,) = store._cards.fetchers
     for batch in found:
         assert_rows(batch, store)
     stats = fetcher.stats()["feat"]
-    assert (stats.rows, stats.host_bytes) == (21_000, 3 * 1000 * 1024)  # windows of 1, 4 and 16
+    assert stats.rows == 99_001 and stats.host_bytes < 30_000 * 1024

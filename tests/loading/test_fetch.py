@@ -1,3 +1,6 @@
+import queue
+import time
+
 import pytest
 import torch
 
@@ -79,7 +82,28 @@ def test_it_reads_at_most_two_windows_ahead(store, device):
     numbers = iter(range(100))
     given = (fs.Batch([number]) for number in numbers)
     for batch in fs.fetch(store, given, features="feat", device=device, window=3):
+        time.sleep(0.002)
         assert 99 - numbers.__length_hint__() < batch.node_ids.item() + 6
+
+
+def test_a_source_may_wait_for_the_trainer(store, device):
+    work = queue.SimpleQueue()
+    work.put(fs.Batch([0]))
+    found = fs.fetch(
+        store, iter(work.get, None), features="feat", device=device, gpu_memory=100_000
+    )
+    for step, batch in enumerate(found):
+        assert_same(batch["feat"], store["feat"][[step]])
+        work.put(fs.Batch([step + 1]) if step < 12 else None)
+    assert step == 12
+
+
+def test_the_source_never_runs_on_the_trainers_thread(store):
+    def given():
+        with torch.no_grad():
+            yield from [fs.Batch([1])] * 3
+
+    assert [torch.is_grad_enabled() for _ in fs.fetch(store, given())] == [True] * 3
 
 
 def test_bad_calls(store):

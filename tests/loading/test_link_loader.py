@@ -13,6 +13,8 @@ from tests.graphs import (
 )
 from tests.support import assert_same
 
+BY = ("paper", "written by", "author")
+
 
 def as_set(pairs):
     return set(map(tuple, pairs.T.tolist()))
@@ -65,13 +67,15 @@ def test_targets_and_their_reverses_are_left_out_and_nothing_else(store, device)
         assert_same(block.indptr.diff(), batch.edge_index[1].bincount(minlength=block.num_dst))
 
 
-@pytest.mark.parametrize("reverse", [WRITTEN, ("paper", "written by", "author")])
-def test_typed_targets_are_left_out_at_every_hop(device, reverse):
+@pytest.mark.parametrize(
+    ("reverse", "told"), [(WRITTEN, None), (BY, {WRITES: BY}), (BY, {BY: WRITES})]
+)
+def test_typed_targets_are_left_out_at_every_hop(device, reverse, told):
     store, edges = typed_store()
     edges[reverse] = edges.pop(WRITTEN)
     store.graph = fs.Graph.from_edge_index(edges)
     given = {WRITES: edges[WRITES][:, :40], CITES: edges[CITES][:, :9]}
-    options = {"reverse_types": None if reverse == WRITTEN else {WRITES: reverse}, "shuffle": True}
+    options = {"reverse_types": told, "shuffle": True}
     for batch in fs.LinkLoader(
         store, given, [-1, -1], 10, exclude_targets=True, device=device, **options
     ):
@@ -85,6 +89,12 @@ def test_typed_targets_are_left_out_at_every_hop(device, reverse):
             assert not as_set(targets) & as_set(named(kind, batch.edge_index[kind]))
             assert not as_set(targets.flip(0)) & as_set(named(back, batch.edge_index[back]))
         assert batch.edge_index[WRITES].numel() and batch.edge_index[reverse].numel()
+
+
+def test_a_misspelt_relation_is_noticed():
+    with pytest.warns(fs.FeatstoreWarning, match="nothing to leave out"):
+        edges = {("author", "wirtes", "paper"): [[0], [1]]}
+        fs.LinkLoader(typed_store()[0], edges, [1], 1, exclude_targets=True)
 
 
 @pytest.mark.parametrize(

@@ -68,11 +68,14 @@ def write(store, value):
 @pytest.mark.parametrize("budget", BUDGETS)
 @pytest.mark.parametrize("writer", ["this process", "the device", "another process", "wider table"])
 def test_a_write_in_mid_window_is_seen_by_the_next_batch(store, loader, device, budget, writer):
-    for index, batch in enumerate(loader(batch_size=8, gpu_memory=budget)):
+    made = loader(batch_size=8, gpu_memory=budget)
+    for index, batch in enumerate(made):
         assert_rows(batch, store)
         if index != 7:
             continue
         time.sleep(0.1)  # the next window is fetched by now too
+        if device.type == "cuda" and budget == BUDGETS[0]:
+            assert made._fetcher._gatherers["feat"].rows_ahead
         if writer == "this process":
             write(store, 5.0)
         elif writer == "the device":
@@ -138,6 +141,8 @@ def test_leaving_early_ends_the_thread(loader):
         assert len(running()) == len(before) + 1
         break
     assert running() == before
+    kept = iter(made)
+    assert len(list(itertools.islice(kept, len(made)))) == 32 and running() == before
 
 
 def test_closing_the_store_stops_an_iteration(store, loader):
