@@ -1,5 +1,6 @@
 """Process groups for featstore's own exchanges."""
 
+import atexit
 import time
 import weakref
 from typing import Any
@@ -36,6 +37,8 @@ def for_cpu() -> Any:
     """
     global _for_cpu
     world = dist.group.WORLD
+    atexit.unregister(let_threads_finish)
+    atexit.register(let_threads_finish)
     if "gloo" in dist.get_backend():
         return world
     if _for_cpu is None or _for_cpu[0]() is not world:
