@@ -93,7 +93,7 @@ class Clock:
         """Milliseconds a batch at the start of an epoch. It also serves as a warm-up."""
         return self._run(itertools.islice(batches(next(self._untimed)), count), consume)["ms"]
 
-    def measure(self, *cases: Case) -> list[Record]:
+    def measure(self, *cases: Case, repeats: int | None = None) -> list[Record]:
         """Milliseconds a batch: the median epoch, the fastest and the slowest.
 
         The cases take turns, as the host's speed drifts.
@@ -102,7 +102,7 @@ class Clock:
             self.trial(case.batches, case.consume)
         rounds = [
             [self._run(case.batches(case.first_epoch + n), case.consume) for case in cases]
-            for n in range(self._repeats)
+            for n in range(repeats or self._repeats)
         ]
         records = []
         for case, runs in zip(cases, zip(*rounds, strict=True), strict=True):

@@ -118,13 +118,13 @@ def run_featstore(shape: Shape, budget: int | None, repeats: int) -> list[Record
     fs.UnifiedTensor(torch.ones(1, shape.width)).gather([0]).sum()
     free, clock = free_memory(), Clock(store["feat"].host, csc, repeats)
     options = {"features": "feat", "labels": "label", "gpu_memory": budget or "auto"}
-    while True:
+    for attempt in itertools.count():
         loader, filled = make_loader(store, **options)
         _, seconds = common.timed(loader.plan)
         peak = peak_of(lambda filled=filled: clock.trial(filled, epochs.read, None), free)
-        if budget is None or peak <= budget:
+        if budget is None or (peak <= budget and attempt >= 2):
             break
-        options["gpu_memory"] -= peak - budget + (32 << 20)
+        options["gpu_memory"] -= peak - budget + (64 << 20)
     print(loader.plan(), flush=True)
     stats = loader.stats()["feat"]
     notes = {"gpu_bytes": peak, "plan_seconds": seconds, "hit_rate": stats.hit_rate}
@@ -147,14 +147,17 @@ def run_featstore(shape: Shape, budget: int | None, repeats: int) -> list[Record
     def again(number: int) -> Iterator[Sample]:
         return itertools.islice(itertools.cycle(ready), len(loader))
 
-    return clock.measure(
+    records = clock.measure(
         Case("sampling, featstore", bare, epochs.ignore, SAMPLING),
         Case("sampling, featstore, one batch a call", one_by_one, epochs.ignore, SAMPLING),
         Case("loader, featstore", filled, epochs.read, LOADER, notes),
-        Case("loader, unordered zero-copy", unordered, epochs.read, LOADER),
         Case("step, featstore", filled, trainer, STEP),
         Case("step, model alone", again, trainer, STEP),
+    )
+    return records + clock.measure(
+        Case("loader, unordered zero-copy", unordered, epochs.read, LOADER),
         Case("step, unordered zero-copy", unordered, trainer, STEP),
+        repeats=1,  # they are slow and steady
     )
 
 

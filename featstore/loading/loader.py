@@ -95,11 +95,13 @@ def attach(
     """Give each batch an attribute, by type, with one copy to the GPU for all of them."""
     by_type = {}
     for kind in values[0]:
-        tensors = [torch.from_numpy(np.ascontiguousarray(own[kind])) for own in values]
+        arrays = [own[kind] for own in values]
         if device.type == "cuda":
-            joined = torch.from_numpy(np.concatenate([own[kind].ravel() for own in values]))
-            parts = joined.to(device).split_with_sizes([own.numel() for own in tensors])
-            tensors = [part.view(own.shape) for part, own in zip(parts, tensors, strict=True)]
+            joined = torch.from_numpy(np.concatenate(arrays, axis=None)).to(device)
+            parts = zip(joined.split_with_sizes([own.size for own in arrays]), arrays, strict=True)
+            tensors = [part if own.ndim == 1 else part.view(own.shape) for part, own in parts]
+        else:
+            tensors = [torch.from_numpy(np.ascontiguousarray(own)) for own in arrays]
         by_type[kind] = tensors
     for index, batch in enumerate(batches):
         setattr(batch, name, types.outward({kind: own[index] for kind, own in by_type.items()}))

@@ -1,9 +1,4 @@
-"""One iteration: windows of batches are prepared in the background, and handed over one by one.
-
-Whatever the trainer is given is allocated and filled on the trainer's own stream, from a window
-that the pipeline keeps until that stream has passed. So no memory crosses streams, and nothing
-rests on `record_stream`, which RMM's allocator ignores.
-"""
+"""One iteration: windows of batches are prepared in the background, and handed over one by one."""
 
 import functools
 import threading
@@ -13,12 +8,12 @@ from typing import TYPE_CHECKING
 import torch
 
 from featstore.graph.batch import Batch
-from featstore.kernels import cuda
 from featstore.loading import division
 from featstore.loading.background import Background, Stalled
 from featstore.loading.cards import Card, Cards
+from featstore.loading.handover import Window
 from featstore.loading.reads import Read
-from featstore.loading.sources import Item, Source, footprint
+from featstore.loading.sources import Source, footprint
 from featstore.runtime import forks
 from featstore.runtime.messages import warn
 from featstore.tensor import window as rows_ahead
@@ -31,16 +26,6 @@ _GROWTH = 4  # the first window is one batch, so that training starts at once
 _SLACK = 0.97  # windows differ a little in size
 _PATIENCE = 0.05  # seconds, after which batches are handed over before their window is full
 _MOST_SPOILED = 3  # windows in a row, before a table is no longer fetched ahead
-
-
-class Window:
-    def __init__(self) -> None:
-        self.items: list[Item] = []
-        self.ahead: dict[Read, rows_ahead.Ahead] = {}
-        self.fetched: torch.cuda.Event | None = None
-        self.streams: dict[int, torch.cuda.Stream] = {}  # on which batches were handed over
-        self.passed: list[torch.cuda.Event] = []
-        self.taken, self.spent = 0, False
 
 
 @functools.cache
@@ -101,39 +86,16 @@ class Pipeline:
         return [other for other in every if other.card is self.card and other is not self]
 
     def _rest_of(self, window: Window, whole: bool) -> Iterator[Batch]:
-        """Unless the window is `whole`, its rows may still be on their way."""
-        for _ in range(window.taken, len(window.items)):
-            yield self._hand_over(window, whole)
+        for index in range(window.taken, len(window.items)):
+            yield self._hand_over(window, index, whole)
             self._background.require_own()
 
-    def _hand_over(self, window: Window, whole: bool) -> Batch:
-        fetcher, card, index = self._fetcher, self.card, window.taken
-        window.taken += 1
+    def _hand_over(self, window: Window, index: int, whole: bool) -> Batch:
         with self._handing:
-            fetcher.store._open()
-            given, bounds = window.items[index]
-            if card is not None:
-                if self._source.foreign:
-                    fetcher.cover(given)
-                if (handle := cuda.current_stream(card.device.index)) not in window.streams:
-                    window.streams[handle] = torch.cuda.current_stream(card.device)
-                batch = given._map(torch.Tensor.clone, _widened)
-            else:
-                batch = given._map(lambda tensor: tensor)
-            for read in fetcher.reads:
-                if (ids := read.ids(given)) is None:
-                    continue
-                gatherer, ahead = fetcher.gatherer(read, card), window.ahead.get(read)
-                table = gatherer.table
-                if card is None:
-                    rows = gatherer.to_cpu(ids, table.dtype, None)
-                elif whole and ahead is not None and ahead.table is table and ahead.is_current():
-                    rows = ahead.read(index)
-                else:  # a call that waits names a bad id
-                    in_doubt = bounds[read.role, read.kind] > table.shape[0]
-                    rows = rows_ahead.gather(gatherer, ids, in_doubt)
-                read.put(batch, rows)
-        return batch
+            self._fetcher.store._open()
+            if self._source.foreign and self.card is not None:
+                self._fetcher.cover(window.items[index].batch)
+            return window.take(self._fetcher, self.card, whole)
 
     def _produce(self) -> None:
         if self.card is None:
@@ -180,7 +142,7 @@ class Pipeline:
     def _fetch(self, window: Window, arena: rows_ahead.Arena) -> float | None:
         """Queue the copy of a window's rows. Return how many times they fit their memory."""
         (sampling, fetching), wanted = _side_streams(arena.device), {}
-        for read in self._fetcher.reads if arena.left else ():
+        for read in self._fetcher.reads:
             gatherer = self._fetcher.gatherer(read, self.card)
             lists = [ids for item in window.items if (ids := read.ids(item.batch)) is not None]
             if len(lists) < len(window.items):
@@ -188,7 +150,7 @@ class Pipeline:
             if any(b[read.role, read.kind] > gatherer.table.shape[0] for _, b in window.items):
                 continue
             ahead = rows_ahead.prepare(gatherer, lists, arena)
-            if ahead is not None and self._is_calm(read, ahead):
+            if ahead is not None and (not ahead.nbytes or self._is_calm(read, ahead)):
                 wanted[read] = ahead
         needed = sum(ahead.nbytes for ahead in wanted.values())
         room = arena.left / needed if needed else None
@@ -241,7 +203,7 @@ class Pipeline:
 
     def _free(self, window: Window) -> None:
         self._windows.remove(window)
-        window.items, window.ahead = [], {}
+        window.clear()
 
     def _clean_up(self) -> None:
         with self._handing:
@@ -251,7 +213,3 @@ class Pipeline:
             for window in list(self._windows):
                 self._wait_for(window)
                 self._free(window)
-
-
-def _widened(ids: torch.Tensor) -> torch.Tensor:
-    return ids.to(torch.int64, copy=True)

@@ -28,7 +28,9 @@ class Source(Protocol):
 
 
 def footprint(batch: Batch, scratch_bytes: int) -> int:
-    """The memory that each batch of a window's width costs: two are kept, and one is sampled."""
+    """The memory that each batch of a window's width costs: one is sampled, two are kept, and
+    one is handed over with ids of twice the width.
+    """
     sizes: list[int] = []
 
     def count(tensor: torch.Tensor) -> torch.Tensor:
@@ -36,7 +38,7 @@ def footprint(batch: Batch, scratch_bytes: int) -> int:
         return tensor
 
     batch._map(count)
-    return (2 * sum(sizes) + scratch_bytes) * 9 // 8 + 1  # see `gpu_memory.reusable`
+    return (4 * sum(sizes) + scratch_bytes) * 9 // 8 + 1  # see `gpu_memory.reusable`
 
 
 def _require_batch(given: object) -> Batch:

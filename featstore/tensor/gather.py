@@ -1,5 +1,6 @@
 """The one gather path: look up the cache, order the misses, fetch them, decode."""
 
+import weakref
 from typing import NamedTuple
 
 import torch
@@ -151,13 +152,7 @@ class Gatherer:
             return STAGED
         if ids.is_cpu and not wait:
             cpu.check_ids(rows, ids, threads)
-        held = self.request and cache.find(self.request, table, region, device)
-        cached = cuda.NO_CACHE
-        if held:
-            counter = 0 if held.whole or kept is not None else self._hit_counter(device)
-            cached = held.arguments(rows, counter, kept is not None)
-        elif window.words:
-            cached = cuda.CacheArgs(hits=self._hit_counter(device))
+        held, cached = self._cache(region, rows, device, kept is not None, window)
         if wait:
             slot = faults.for_this_thread()
             pins.registry.catch_up()
@@ -177,6 +172,16 @@ class Gatherer:
             self._hits += ids.numel()
         return SHARED if helped else KERNEL
 
+    def _cache(
+        self, region: Region, rows: Rows, device: int, capturing: bool, window: cuda.WindowArgs
+    ) -> tuple[cache.Cache | None, cuda.CacheArgs]:
+        if held := self.request and cache.find(self.request, self.table, region, device):
+            counter = 0 if held.whole or capturing else self._hit_counter(device)
+            return held, held.arguments(rows, counter, capturing)
+        return None, cuda.CacheArgs(
+            hits=self._hit_counter(device)
+        ) if window.words else cuda.NO_CACHE
+
     def _hit_counter(self, device: int) -> int:
         if device not in self._hit_counters:
             counter = torch.zeros(2, dtype=torch.int64, device=device)
@@ -184,6 +189,42 @@ class Gatherer:
             pins.retire_with(self, device, counter)
             self._hit_counters.setdefault(device, counter)
         return self._hit_counters[device].data_ptr()
+
+
+class Repeat:
+    """The choices of one gather from GPU memory, kept for others like it.
+
+    It serves valid ids on the current stream, until the table is written.
+    """
+
+    def __init__(self, gatherer: Gatherer, device: int, window: cuda.WindowArgs) -> None:
+        table, region = gatherer.table, gatherer.table.open()
+        self._gatherer, self._device, self._window = gatherer, device, window
+        self._rows, self._work = table.rows(region), region.work(device)
+        route, self._stream = route_of(table, device), cuda.current_stream(device)
+        self._kernel = route.kernel(region, self._rows, table.dtype, 0, bool(window.words))
+        held, self._cached = gatherer._cache(region, self._rows, device, False, window)
+        self._held = held and weakref.ref(held)  # a new plan must be able to free it
+        self._whole = bool(held and held.whole)
+
+    def run(self, ids: cuda.Ids, out: int) -> bool:
+        """Queue the gather, or return False if these choices do not hold."""
+        held = self._held and self._held()
+        if (
+            self._kernel is None
+            or (self._held is not None and held is None)
+            or not (self._whole or self._window.words)
+            or not 0 < ids.length <= cuda.MAX_IDS
+            or self._stream != cuda.current_stream(self._device)
+        ):
+            return False
+        self._kernel.run(
+            self._rows, ids, out, plan.ON_GPU, (0, 0), False, self._cached, self._window
+        )
+        self._work.note()
+        self._gatherer.count(KERNEL, ids.length)
+        self._gatherer._hits += ids.length * self._whole
+        return True
 
 
 class _Call(NamedTuple):

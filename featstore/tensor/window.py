@@ -16,8 +16,9 @@ from featstore.kernels.rows import Rows
 from featstore.memory import stamps
 from featstore.runtime import gpu_memory
 from featstore.tensor import hotness
-from featstore.tensor.gather import Gatherer
+from featstore.tensor.gather import Gatherer, Repeat
 from featstore.tensor.route import route_of
+from featstore.tensor.table import Table
 
 # Four blocks fill the link. Each keeps one of the GPU's processors from the model while it runs.
 FETCH = cuda.Plan(blocks=4, ascending=True)
@@ -103,7 +104,32 @@ class Ahead:
         raise NotImplementedError
 
 
-class _Folded(Ahead):
+class _Cached(Ahead):
+    """Reads rows that are all on the GPU. By itself, it serves a table that is cached whole."""
+
+    nbytes, _window = 0, cuda.NO_WINDOW
+
+    def __init__(self, gatherer: Gatherer, lists: Sequence[torch.Tensor]) -> None:
+        super().__init__(gatherer, lists)
+        self._addresses = list(map(cuda.Ids.of, lists))
+        self._repeat: Repeat | None = None
+
+    def claim(self, arena: Arena) -> bool:
+        return True
+
+    def fetch(self) -> None:
+        pass
+
+    def read(self, batch: int) -> torch.Tensor:
+        gatherer, device, ids = self._gatherer, self._device, self._addresses[batch]
+        self._repeat = self._repeat or Repeat(gatherer, device.index, self._window)
+        out = _room(self.table, ids.length, device)
+        if self._repeat.run(ids, out.data_ptr()):
+            return out
+        return gatherer.to_gpu(self._lists[batch], device, out.dtype, out, False, self._window)
+
+
+class _Folded(_Cached):
     """Holds the misses once each, as they are stored. A read puts them together with the hits."""
 
     def __init__(self, gatherer: Gatherer, lists: Sequence[torch.Tensor], rows: RowSet) -> None:
@@ -127,9 +153,6 @@ class _Folded(Ahead):
             kernel = cuda.Gather(self._device.index, raw, torch.uint8, target)
             kernel.run(raw, cuda.Ids.of(self._ids), target, FETCH, (0, 0), wait=False)
             self._gatherer.rows_ahead += len(self._ids)
-
-    def read(self, batch: int) -> torch.Tensor:
-        return gather(self._gatherer, self._lists[batch], False, self._window)
 
 
 class _Joined(Ahead):
@@ -155,23 +178,27 @@ class _Joined(Ahead):
         return self._parts[batch].clone()
 
 
-def gather(
-    gatherer: Gatherer, ids: torch.Tensor, wait: bool, window: cuda.WindowArgs = cuda.NO_WINDOW
-) -> torch.Tensor:
-    """A batch's rows, in a block of a size that the next batch can use again."""
-    table, device, count = gatherer.table, ids.device, ids.numel()
+def _room(table: Table, count: int, device: torch.device) -> torch.Tensor:
+    """For a batch's rows, in a block of a size that the next batch can use again."""
     shape = (gpu_memory.reusable(count), *table.shape[1:])
-    out = torch.empty(shape, dtype=table.dtype, device=device).resize_(count, *shape[1:])
-    return gatherer.to_gpu(ids, device, table.dtype, out, wait, window)
+    return torch.empty(shape, dtype=table.dtype, device=device).resize_(count, *shape[1:])
+
+
+def gather(gatherer: Gatherer, ids: torch.Tensor, wait: bool) -> torch.Tensor:
+    """A batch's rows, without a window."""
+    out = _room(gatherer.table, ids.numel(), ids.device)
+    return gatherer.to_gpu(ids, ids.device, out.dtype, out, wait)
 
 
 def prepare(gatherer: Gatherer, lists: Sequence[torch.Tensor], arena: Arena) -> Ahead | None:
-    """Find what batches with these valid ids will need. None: nothing from the host."""
+    """Find what batches with these valid ids will need. None: nothing."""
     table, device = gatherer.table, lists[0].device
     wanted = sum(map(len, lists)) * table.row_bytes
     cache = gatherer.build_cache(device)
-    if not wanted or (cache and cache.whole):
+    if not wanted:
         return None
+    if cache and cache.whole:
+        return _Cached(gatherer, lists)
     index_bytes, region = hotness.index_bytes(table.shape[0]), table.open()
     if index_bytes <= min(wanted, arena.left // 3 - _ALIGNMENT):
         route = route_of(table, device.index)

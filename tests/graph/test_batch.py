@@ -3,7 +3,9 @@ import pytest
 import torch
 
 import featstore as fs
+from featstore.loading import handover
 from tests.graphs import assert_same_batches
+from tests.support import assert_same
 
 
 def test_to_moves_everything_and_leaves_the_original(device):
@@ -14,6 +16,16 @@ def test_to_moves_everything_and_leaves_the_original(device):
     assert moved["feat"].device == moved.labels.device == moved.blocks[0].indptr.device == device
     moved["more"] = torch.ones(3)
     assert "more" not in batch and batch["feat"].is_cpu
+
+
+def test_widened_copies_share_nothing(device):
+    narrow = fs.Batch(torch.arange(9000).int(), edge_index=torch.randint(9, (2, 5))).to(device)
+    narrow["feat"] = torch.ones(3, device=device)
+    for copy in handover.widen([narrow, narrow], device):
+        assert_same(copy.node_ids, torch.arange(9000))
+        assert_same(copy.edge_index, narrow.edge_index)
+        copy._map(torch.Tensor.zero_)
+    assert narrow["feat"].all() and narrow.edge_index.any()
 
 
 def test_by_hand():
