@@ -15,12 +15,12 @@ from typing import NamedTuple
 import torch
 
 from featstore.kernels import nvrtc
+from featstore.memory.region import PIN_REMEDY
 from featstore.memory.segment import Segment
 from featstore.runtime import cgroups, devices, placement
 from featstore.runtime.driver import get_driver
 from featstore.runtime.messages import FeatstoreWarning, format_size
 from featstore.store.feature_store import FeatureStore
-from featstore.tensor.route import PIN_REMEDY
 
 OK, NOTE, PROBLEM = "ok", "note", "PROBLEM"
 _PROBE_BYTES = 64 << 20

@@ -20,6 +20,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch.distributed as dist
 
 from featstore.distributed import groups
+from featstore.memory.mapped import MappedFile
 from featstore.memory.region import Region
 from featstore.memory.segment import Segment
 
@@ -31,7 +32,7 @@ _TIMEOUT_SECONDS = 60.0
 class _Offer(NamedTuple):
     address: str
     description: bytes
-    segments: int
+    segments: list[tuple[Any, ...]]  # how to attach each
 
 
 class _Notice(NamedTuple):
@@ -114,10 +115,10 @@ class _Describer(reduction.ForkingPickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.segments: list[Segment] = []
+        self.segments: list[Segment | MappedFile] = []
 
     def persistent_id(self, obj: object) -> int | None:
-        if isinstance(obj, Segment):
+        if isinstance(obj, Segment | MappedFile):
             self.segments.append(obj)
             return len(self.segments) - 1
         if isinstance(obj, Region) or hasattr(obj, "untyped_storage"):
@@ -126,12 +127,12 @@ class _Describer(reduction.ForkingPickler):
 
 
 class _Assembler(pickle.Unpickler):
-    def __init__(self, description: bytes, segments: list[Segment]) -> None:
+    def __init__(self, description: bytes, regions: list[Region]) -> None:
         super().__init__(io.BytesIO(description))
-        self._segments = segments
+        self._regions = regions
 
-    def persistent_load(self, index: int) -> Segment:
-        return self._segments[index]
+    def persistent_load(self, index: int) -> Region:
+        return self._regions[index]
 
 
 def _is_same_user(link: socket.socket) -> bool:
@@ -152,13 +153,15 @@ def _offering(store: object) -> Iterator[_Offer]:
         server = threading.Thread(target=_serve, args=(listener, describer.segments), daemon=True)
         server.start()
         try:
-            yield _Offer(address, description.getvalue(), len(describer.segments))
+            yield _Offer(
+                address, description.getvalue(), [s.attachment() for s in describer.segments]
+            )
         finally:
             listener.shutdown(socket.SHUT_RDWR)
             server.join()
 
 
-def _serve(listener: socket.socket, segments: list[Segment]) -> None:
+def _serve(listener: socket.socket, segments: list[Segment | MappedFile]) -> None:
     while True:
         try:
             link, _ = listener.accept()
@@ -172,15 +175,15 @@ def _serve(listener: socket.socket, segments: list[Segment]) -> None:
 
 
 def _accept(offer: _Offer) -> Any:
-    segments = []
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as link:
         link.settimeout(_TIMEOUT_SECONDS)
         link.connect(offer.address)
         if not _is_same_user(link):
             raise PermissionError("the store belongs to another user")
-        for _ in range(offer.segments):
+        regions = []
+        for attach, *args in offer.segments:
             fds = socket.recv_fds(link, 1, 1)[1]
             if not fds:
                 raise OSError("a descriptor did not arrive; `ulimit -n` may be too low")
-            segments.append(Segment.attach(fds[0]))
-    return _Assembler(offer.description, segments).load()
+            regions.append(attach(fds[0], *args))
+    return _Assembler(offer.description, regions).load()

@@ -9,7 +9,9 @@ from featstore.graph import checks, types
 from featstore.graph.checks import Array
 from featstore.kernels import passes, topology
 from featstore.runtime import devices, placement
-from featstore.tensor.table import Table
+from featstore.tensor.table import Allocate, Table
+
+_CHUNK = 1 << 22
 
 
 class Csc(NamedTuple):
@@ -33,20 +35,54 @@ def array(table: Table) -> Array:
     return table.raw(table.open()).view(f"i{table.dtype.itemsize}")
 
 
-def _allocate(length: int, dtype: torch.dtype, name: str, kind: types.EdgeType) -> Table:
-    return Table.allocate(length, dtype, f"the graph's {name}{types.of(kind)}")
+def _allocate(
+    length: int,
+    dtype: torch.dtype,
+    name: str,
+    kind: types.EdgeType,
+    allocate: Allocate = Table.allocate,
+) -> Table:
+    return allocate((length,), dtype, f"the graph's {name}{types.of(kind)}", None)
+
+
+def are_offsets(offsets: Array, end: int) -> bool:
+    """Whether they rise from 0 to `end`."""
+    parts = (offsets[start : start + _CHUNK + 1] for start in range(0, len(offsets), _CHUNK))
+    rising = not any((part[1:] < part[:-1]).any() for part in parts)
+    return bool(rising and offsets[0] == 0 and offsets[-1] == end)
+
+
+def find_damage(csc: Csc, source_nodes: int) -> Table | None:
+    """An array that would lead a sampler out of bounds."""
+    if not are_offsets(array(csc.indptr), csc.indices.shape[0]):
+        return csc.indptr
+    for table, limit in ((csc.indices, source_nodes), (csc.edge_ids, csc.id_count)):
+        if table is not None:
+            found = topology.survey(array(table), array(table), placement.core_share())
+            if found.lowest < 0 or found.highest_source >= limit:
+                return table
+    return None
 
 
 def from_edges(
-    edges: Array, nodes: tuple[int, int], kind: types.EdgeType, mirrored: int | None
+    edges: Array,
+    nodes: tuple[int, int],
+    kind: types.EdgeType,
+    mirrored: int | None,
+    allocate: Allocate,
 ) -> Csc:
     """Sort valid edges by target. Unless `mirrored` is None, add the reverses of so many."""
     count = edges.shape[1]
     places = count + (mirrored or 0)
-    indptr = _allocate(nodes[1] + 1, torch.int64, "offsets", kind)
-    indices = _allocate(places, passes.id_type(nodes[0]), "sources", kind)
-    edge_ids = _allocate(places, passes.id_type(count), "edge ids", kind)
-    out = array(indptr), array(indices), array(edge_ids)
+    indptr = _allocate(nodes[1] + 1, torch.int64, "offsets", kind, allocate)
+    indices = _allocate(places, passes.id_type(nodes[0]), "sources", kind, allocate)
+    edge_ids = _allocate(places, passes.id_type(count), "edge ids", kind, allocate)
+    out = (
+        array(indptr),
+        array(indices),
+        array(edge_ids),
+        array(_allocate(places, torch.int16, "scratch", kind, allocate)),
+    )
     topology.build(edges[0], edges[1], mirrored is not None, out, placement.core_share())
     return Csc(indptr, indices, edge_ids, count)
 

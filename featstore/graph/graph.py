@@ -11,6 +11,7 @@ from featstore.graph.csc import Csc
 from featstore.graph.types import EdgeType, NodeType
 from featstore.kernels import topology
 from featstore.runtime import placement
+from featstore.tensor.table import Allocate, Table
 
 
 class Graph:
@@ -28,6 +29,7 @@ class Graph:
     _nodes: dict[NodeType, int]
     _edges: dict[EdgeType, Csc]
     _forward: dict[EdgeType, EdgeType]  # for each type that `undirected` added, the one it mirrors
+    _checked = True  # arrays from a file are not, until they are first used
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("make a Graph with Graph.from_edge_index or Graph.from_csc")
@@ -45,6 +47,12 @@ class Graph:
             undirected: Add each edge's reverse, self-loops aside, under the forward edge's id.
                 Between two node types the reverses form ``(dst, "rev_" + relation, src)``.
         """
+        return cls._build(edge_index, num_nodes, undirected, Table.allocate)
+
+    @classmethod
+    def _build(
+        cls, edge_index: Any, num_nodes: Any, undirected: bool, allocate: Allocate
+    ) -> "Graph":
         lists = {
             kind: checks.pairs(edges, f"edge_index{types.of(kind)}")
             for kind, edges in _by_edge_type(edge_index, "edge_index").items()
@@ -74,7 +82,9 @@ class Graph:
             edges = lists[forward[kind]][::-1] if kind in forward else lists[kind]
             both_ways = undirected and source == target
             mirrored = edges.shape[1] - surveys[kind].loops if both_ways else None
-            built[kind] = csc.from_edges(edges, (nodes[source], nodes[target]), kind, mirrored)
+            built[kind] = csc.from_edges(
+                edges, (nodes[source], nodes[target]), kind, mirrored, allocate
+            )
         return cls._of(nodes, built, forward)
 
     @classmethod
@@ -132,6 +142,13 @@ class Graph:
         graph._forward = forward
         return graph
 
+    def _check(self) -> None:
+        if not self._checked:
+            for kind, own in self._edges.items():
+                if table := csc.find_damage(own, self._nodes[types.ends(kind)[0]]):
+                    raise ValueError(f"{table.label} are damaged; run `featstore verify`")
+            self._checked = True
+
     @property
     def num_nodes(self) -> Any:
         """The count, or a dict of them by node type."""
@@ -152,13 +169,16 @@ class Graph:
 
     def __reduce__(self) -> tuple[Any, ...]:
         edges = {kind: own._asdict() for kind, own in self._edges.items()}
-        return _load, ({"nodes": self._nodes, "edges": edges, "forward": self._forward},)
+        state = {"nodes": self._nodes, "edges": edges, "forward": self._forward}
+        return _load, (state | {"checked": self._checked},)
 
 
 def _load(state: dict[str, Any]) -> Graph:
     """Stored pickles name this function: keep its place, and every field that it reads."""
     edges = {kind: Csc(**fields) for kind, fields in state["edges"].items()}
-    return Graph._of(state["nodes"], edges, state["forward"])
+    graph = Graph._of(state["nodes"], edges, state["forward"])
+    graph._checked = state.get("checked", True)
+    return graph
 
 
 def _is_name(name: object) -> bool:

@@ -61,6 +61,7 @@ class NeighborSampler:
     ) -> None:
         if not isinstance(graph, Graph):
             raise TypeError(f"a sampler needs a Graph, not {type(graph).__name__}")
+        graph._check()
         self._graph = graph
         self._fanouts = _read_fanouts(fanouts, graph)
         self._hops = len(next(iter(self._fanouts.values())))

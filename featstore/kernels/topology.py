@@ -38,11 +38,13 @@ def survey(sources: Array, targets: Array, threads: int) -> Survey:
 
 
 def build(
-    sources: Array, targets: Array, both_ways: bool, out: tuple[Array, Array, Array], threads: int
+    sources: Array, targets: Array, both_ways: bool, out: tuple[Array, ...], threads: int
 ) -> None:
-    """Fill a zeroed indptr, the indices and the edge ids from valid endpoints."""
-    indptr, indices, edge_ids = out
-    low = np.empty(len(indices), np.uint16)
+    """Fill a zeroed indptr, the indices and the edge ids from valid endpoints.
+
+    The last of `out` is scratch: 16 bits for each of the indices.
+    """
+    indptr, indices, edge_ids, low = out
     arrays = indptr.ctypes.data, *_ids(indices), *_ids(edge_ids), low.ctypes.data
     packed = _pack(*_edges(sources, targets, threads), both_ways, len(indptr) - 1, *arrays)
     if not library().fs_build_csc(packed):

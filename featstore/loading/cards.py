@@ -112,7 +112,8 @@ class Card:
     def _build(self, store: FeatureStore, demands: Sequence[Demand], nbytes: int) -> bool:
         """Return False if the GPU ran out of memory."""
         topology = list(dict.fromkeys(table for demand in demands for table in demand.topology))
-        needs, kinds = _needs(store, self._rows, any(demand.chances for demand in demands))
+        ranked = any(demand.chances for demand in demands)
+        needs, kinds = _needs(store, self._rows, ranked, self.device)
         sizes = [table.nbytes for table in topology]
         parts = division.divide(nbytes, sizes, needs, self._sample_bytes)
         try:
@@ -158,18 +159,19 @@ class Card:
 
 
 def _needs(
-    store: FeatureStore, rows: Mapping[Read, int], ranked: bool
+    store: FeatureStore, rows: Mapping[Read, int], ranked: bool, device: torch.device
 ) -> tuple[dict[Table, division.Need], dict[Table, NodeType]]:
     needs: dict[Table, division.Need] = {}
     kinds = {}
     for read, count in rows.items():
         table = store[read.key]._table
         traffic = count * table.row_bytes + (needs[table].traffic if table in needs else 0)
-        if ranked and read.role != EDGES and _has_type(store, read.kind):
+        pinned = not (table.nbytes and table.open().pin(device.index))
+        if pinned and ranked and read.role != EDGES and _has_type(store, read.kind):
             kinds[table] = read.kind
         index_bytes = hotness.index_bytes(table.shape[0])
         needs[table] = division.Need(
-            table.nbytes, table.row_bytes, index_bytes, traffic, table in kinds
+            table.nbytes, table.row_bytes, index_bytes, traffic, table in kinds, pinned
         )
     return needs, kinds
 

@@ -18,6 +18,7 @@ class Need(NamedTuple):
     index_bytes: int
     traffic: int  # bytes that a batch reads
     ranked: bool  # whether its hot rows can be told, so that a part can be cached
+    pinned: bool = True  # else the GPU cannot fill a cache from it
 
 
 class Division(NamedTuple):
@@ -41,7 +42,8 @@ def divide(
         held.append(nbytes <= left - reserve)
         left -= nbytes * held[-1]
     total = sum(need.nbytes for need in tables.values())
-    if total + min(reserve, _LEAST_BATCHES * sample_bytes) <= left:
+    pinned = all(need.pinned for need in tables.values())
+    if pinned and total + min(reserve, _LEAST_BATCHES * sample_bytes) <= left:
         reserve = 0
     caches = dict.fromkeys(tables, 0)
     partial: dict[Any, Need] = {}
@@ -49,7 +51,7 @@ def divide(
         tables.items(), key=lambda item: -item[1].traffic / (item[1].nbytes + 1)
     ):
         # A table that is read less densely than one which does not fit must be small to go whole.
-        if need.nbytes <= (left - reserve) // (100 if partial else 1):
+        if need.pinned and need.nbytes <= (left - reserve) // (100 if partial else 1):
             caches[key] = need.nbytes
             left -= need.nbytes
         else:
@@ -73,7 +75,7 @@ def _window(most: int, tables: Mapping[Any, Need], sample_bytes: int) -> tuple[i
     # A window holds no row twice, and never needs more than its batches read. Each row has an id.
     useful = sum(
         3 * need.index_bytes
-        + min(need.nbytes, MOST_BATCHES * need.traffic)
+        + min(need.nbytes if need.pinned else most, MOST_BATCHES * need.traffic)
         * (need.row_bytes + 8)
         // max(1, need.row_bytes)
         + 2048

@@ -8,6 +8,7 @@ Python that runs between two steps finds the CPU's caches cold, and takes three 
 as much as can be is done for a whole window at once.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -19,11 +20,15 @@ from featstore.kernels import cuda, passes
 from featstore.loading.cards import Card
 from featstore.loading.reads import Read
 from featstore.loading.sources import Item
+from featstore.runtime import forks
 from featstore.runtime.driver import CudaError
 from featstore.tensor import window as rows_ahead
 
 if TYPE_CHECKING:
     from featstore.loading.fetcher import Fetcher
+
+
+_AS_IT_IS = contextlib.nullcontext()
 
 
 class Window:
@@ -49,7 +54,8 @@ class Window:
             ahead = self.ahead.get(read) if whole else None
             view = views.get(read.key)
             if ahead and view is not None and ahead.table is view._table and ahead.is_current():
-                read.put(batch, ahead.read(index))
+                with forks.torch_ops() if card is None else _AS_IT_IS:
+                    read.put(batch, ahead.read(index))
             elif (ids := read.ids(given)) is not None:
                 gatherer = fetcher.gatherer(read, card)
                 if card is None:

@@ -14,7 +14,7 @@ from featstore.loading.cards import Card, Cards
 from featstore.loading.handover import Window
 from featstore.loading.reads import Read
 from featstore.loading.sources import Source, footprint
-from featstore.runtime import forks
+from featstore.runtime import cgroups, devices, forks
 from featstore.runtime.messages import warn
 from featstore.tensor import window as rows_ahead
 
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from featstore.loading.fetcher import Fetcher
 
 _HOST_BYTES = 256 << 20  # for the samples of a window on the CPU
+_DISK_BYTES = 2 << 30  # for its rows from tables on disk
 _GROWTH = 4  # the first window is one batch, so that training starts at once
 _SLACK = 0.97  # windows differ a little in size
 _PATIENCE = 0.05  # seconds, after which batches are handed over before their window is full
@@ -41,7 +42,7 @@ def _mark(stream: torch.cuda.Stream) -> torch.cuda.Event:
 
 
 class Pipeline:
-    """On the CPU only the samples are made ahead, and rows are gathered as a batch is taken."""
+    """On the CPU only the samples are made ahead, and the rows of tables on disk."""
 
     def __init__(self, fetcher: "Fetcher", source: Source, card: Card | None) -> None:
         self._fetcher, self._source, self.card = fetcher, source, card
@@ -116,9 +117,7 @@ class Pipeline:
             window, failure = Window(), None
             self._windows.append(window)
             # Before the samples, which would be cut from the block that the last arena left.
-            arena = self.card and rows_ahead.Arena(
-                self._share(self.card.plan.rows // 2), self.card.device
-            )
+            arena = self._arena()
             try:
                 self._source.take(size, window.items, background.paused)
             except Exception as error:  # the batches before it are still good
@@ -136,12 +135,21 @@ class Pipeline:
             if count < size:
                 return
 
+    def _arena(self) -> rows_ahead.Arena | None:
+        if self.card is not None:
+            return rows_ahead.Arena(self._share(self.card.plan.rows // 2), self.card.device)
+        store = self._fetcher.store
+        if any(store[read.key]._table.open().on_disk for read in self._fetcher.reads):
+            nbytes = min(_DISK_BYTES, cgroups.memory_available()[0] // 16)
+            return rows_ahead.Arena(nbytes, devices.CPU)
+        return None
+
     def _share(self, nbytes: int) -> int:
         return nbytes // (1 + len(self._neighbours()))
 
     def _fetch(self, window: Window, arena: rows_ahead.Arena) -> float | None:
         """Queue the copy of a window's rows. Return how many times they fit their memory."""
-        (sampling, fetching), wanted = _side_streams(arena.device), {}
+        wanted = {}
         for read in self._fetcher.reads:
             gatherer = self._fetcher.gatherer(read, self.card)
             lists = [ids for item in window.items if (ids := read.ids(item.batch)) is not None]
@@ -156,6 +164,13 @@ class Pipeline:
         room = arena.left / needed if needed else None
         by_size = sorted(wanted.items(), key=lambda pair: pair[1].nbytes)
         claimed = {read: ahead for read, ahead in by_size if ahead.claim(arena)}
+        if self.card is None:
+            with forks.torch_ops():
+                for ahead in claimed.values():
+                    ahead.fetch()
+            window.ahead = claimed
+            return room
+        sampling, fetching = _side_streams(arena.device)
         fetching.wait_stream(sampling)
         try:
             with torch.cuda.stream(fetching):

@@ -14,6 +14,10 @@ from featstore.memory import pins, queued
 from featstore.runtime.driver import CudaError
 
 _DLPACK_CUDA = 2
+PIN_REMEDY = (
+    "Raise the locked-memory limit (`ulimit -l`; Docker's `--ulimit memlock=-1`), or, for a "
+    "mapped file, copy the data with store[key] = x. `featstore doctor` tells more."
+)
 
 
 class Region:
@@ -22,6 +26,7 @@ class Region:
     # Held while the bytes are in use. Only memory that can move needs a real lock.
     guard: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
     shared = False
+    on_disk = False  # it is a file that is too large for memory
     stamps: Any = None  # see stamps.py
 
     def __init__(self, address: int, nbytes: int, owner: object, writable: bool = True) -> None:
@@ -49,6 +54,10 @@ class Region:
                 except CudaError as error:
                     self._refusals[device] = str(error)
         return self._refusals.get(device)
+
+    def remedy(self) -> str:
+        """What the user can do if `pin` fails."""
+        return PIN_REMEDY
 
     def _pin(self, device: int) -> None:
         registry = pins.registry

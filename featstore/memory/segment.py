@@ -5,6 +5,7 @@ import errno
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import reduction
 from typing import Any
@@ -27,17 +28,21 @@ _libc.munmap.argtypes = [ctypes.c_size_t] * 2
 _libc.madvise.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int]
 
 
-class _Mapping:
+def advise(address: int, nbytes: int, advice: int) -> None:
+    _libc.madvise(address, nbytes, advice)
+
+
+class Mapping:
     """A file mapped at a multiple of the huge page size, which Python's mmap cannot ask for."""
 
-    def __init__(self, fd: int, nbytes: int) -> None:
+    def __init__(self, fd: int, nbytes: int, writable: bool = True) -> None:
         span = nbytes + HUGE_PAGE
         start = self._map(0, span, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
         weakref.finalize(self, _libc.munmap, start, span).atexit = False
         self.address = self._map(
             -(-start // HUGE_PAGE) * HUGE_PAGE,
             nbytes,
-            mmap.PROT_READ | mmap.PROT_WRITE,
+            mmap.PROT_READ | mmap.PROT_WRITE * writable,
             mmap.MAP_SHARED | _MAP_FIXED,
             fd,
         )
@@ -61,7 +66,7 @@ class Segment(Region):
         self.fd = fd
         weakref.finalize(self, os.close, fd).atexit = False
         status = os.fstat(fd)
-        mapping = _Mapping(fd, status.st_size)
+        mapping = Mapping(fd, status.st_size)
         super().__init__(mapping.address, status.st_size, mapping)
         _attached[status.st_dev, status.st_ino] = self
 
@@ -104,6 +109,10 @@ class Segment(Region):
             os.close(fd)
         return known
 
+    def attachment(self) -> tuple[Any, ...]:
+        """A function that makes this region from a descriptor, and its other arguments."""
+        return (Segment.attach,)
+
     def _populate(self) -> None:
         offsets = range(0, self.nbytes, _TASK_BYTES)
         if len(offsets) == 1:
@@ -135,7 +144,7 @@ class Segment(Region):
 _attached: weakref.WeakValueDictionary[tuple[int, int], Segment] = weakref.WeakValueDictionary()
 
 
-def _receive(handle: Any) -> Segment:
+def _receive(handle: Any, attach: Callable[..., Region], *args: Any) -> Region:
     try:
         fd = handle.detach()
     except (OSError, EOFError) as error:
@@ -143,7 +152,11 @@ def _receive(handle: Any) -> Segment:
             "cannot attach shared memory: its sender has exited, or this handle was read before. "
             "A handle sent through a queue or pipe must be read once, while its sender lives."
         ) from error
-    return Segment.attach(fd)
+    return attach(fd, *args)
 
 
-reduction.register(Segment, lambda segment: (_receive, (reduction.DupFd(segment.fd),)))
+def by_handle(region: Any) -> tuple[Any, ...]:
+    return _receive, (reduction.DupFd(region.fd), *region.attachment())
+
+
+reduction.register(Segment, by_handle)

@@ -1,14 +1,20 @@
 """`FeatureStore`: named tables in shared host memory."""
 
 import copy
-from collections.abc import Iterable, Iterator, MutableMapping
+import os
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from multiprocessing import reduction
 from typing import Any
 
 import torch
 
+from featstore.columns.transforms import Transforms
 from featstore.graph.graph import Graph
+from featstore.graph.id_map import IdMap
 from featstore.runtime.messages import format_size
+from featstore.store.contents import Extras, describe
+from featstore.store.saving import Draft
 from featstore.tensor import binding, inputs, subclasses
 from featstore.tensor import storage as compact
 from featstore.tensor.binding import Binding
@@ -27,6 +33,16 @@ def _check_key(key: object) -> None:
             f"{key!r} is not a key. Use a name, (node_type, name) or "
             "((source_type, relation, destination_type), name), all non-empty strings."
         )
+
+
+def _is_by_type(value: object, fits: Callable[[object], bool]) -> bool:
+    if not isinstance(value, dict):
+        return fits(value)
+    return all(isinstance(kind, str) and kind and fits(own) for kind, own in value.items())
+
+
+def _is_names(names: object) -> bool:
+    return isinstance(names, list) and all(isinstance(name, str) for name in names)
 
 
 class FeatureStore(MutableMapping[Key, UnifiedTensor]):
@@ -48,24 +64,78 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
     def __init__(self, *, cpu_threads: int | None = None) -> None:
         self._cpu_threads = check_threads(cpu_threads)
         self._views: dict[Key, UnifiedTensor] | None = {}
-        self._graph: Graph | None = None
+        self._extras = Extras()
         self._cards: Any = None  # what its loaders share; see loading/cards.py
 
     @property
     def graph(self) -> Graph | None:
-        """The graph that loaders sample. It can be set, and travels with the store."""
-        self._open()
-        return self._graph
+        """The graph that loaders sample. It can be set, and travels and is saved with the store."""
+        return self._extra("graph")  # type: ignore[no-any-return]
 
     @graph.setter
     def graph(self, graph: Graph | None) -> None:
+        self._set(
+            "graph", graph, isinstance(graph, Graph), "a Graph, as from Graph.from_edge_index"
+        )
+
+    @property
+    def ids(self) -> Any:
+        """Likewise: the `IdMap` from raw ids to rows, or a dict of them by node type."""
+        return self._extra("ids")
+
+    @ids.setter
+    def ids(self, ids: Any) -> None:
+        fits = _is_by_type(ids, lambda own: isinstance(own, IdMap))
+        self._set("ids", ids, fits, "an IdMap, or a dict of them by node type")
+
+    @property
+    def transforms(self) -> Transforms | None:
+        """Likewise: what made the features from columns."""
+        return self._extra("transforms")  # type: ignore[no-any-return]
+
+    @transforms.setter
+    def transforms(self, fitted: Transforms | None) -> None:
+        self._set("transforms", fitted, isinstance(fitted, Transforms), "what Transforms.fit gives")
+
+    @property
+    def class_names(self) -> Any:
+        """Likewise: the names of the labels 0, 1, ... as a list, or a dict of lists by type."""
+        return self._extra("class_names")
+
+    @class_names.setter
+    def class_names(self, names: Any) -> None:
+        fits = _is_by_type(names, _is_names)
+        self._set("class_names", names, fits, "a list of strings, or a dict of them by node type")
+
+    def _extra(self, name: str) -> Any:
         self._open()
-        if graph is not None and not isinstance(graph, Graph):
-            raise TypeError(
-                f"store.graph must be a Graph, not {type(graph).__name__}; make one with "
-                "Graph.from_edge_index"
-            )
-        self._graph = graph
+        return getattr(self._extras, name)
+
+    def _set(self, name: str, value: Any, fits: bool, wanted: str) -> None:
+        self._open()
+        if value is not None and not fits:
+            raise TypeError(f"store.{name} must be {wanted}, not {reprlib.repr(value)}")
+        self._extras = self._extras._replace(**{name: value})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the store to a folder that is new, empty or a store, for `featstore.open`.
+
+        After a kill or a full disk, the folder holds the old store or the new one, whole. Tables
+        that have not changed since they were opened are linked, and not written again.
+
+        Example:
+            >>> store.save("papers.fs")  # doctest: +SKIP
+        """
+        described = self._describe()
+        with Draft(path) as draft:
+            draft.commit(described)
+
+    def _describe(self) -> dict[str, Any]:
+        self.ids, self.class_names = (
+            self.ids,
+            self.class_names,
+        )  # they may have been changed in place
+        return describe({key: view._open() for key, view in self.items()}, self._extras)
 
     def add(
         self, key: Key, data: inputs.Data | UnifiedTensor, storage: str | None = None
@@ -115,7 +185,7 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
         if self._cards is not None:
             self._cards.close()
         views, self._views = self._views, None
-        self._graph = self._cards = None
+        self._extras, self._cards = Extras(), None
         for view in (views or {}).values():
             view._table.close()
 
@@ -153,22 +223,22 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
             return "FeatureStore(closed)"
         tables = (f"{key!r}: {tuple(u.shape)} {u.dtype}" for key, u in self._views.items())
         size = format_size(sum(view.stored_bytes for view in self._views.values()))
-        graph = "" if self._graph is None else f", {self._graph}"
+        graph = "" if self.graph is None else f", {self.graph}"
         return f"FeatureStore({{{', '.join(tables)}}}, {size}{graph})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduce(by_handle=False)
 
     def __copy__(self) -> "FeatureStore":
-        return self._with([view._open().alias() for view in self.values()], self._graph)
+        return self._with([view._open().alias() for view in self.values()], self._extras)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FeatureStore":
         tables = [copy.deepcopy(view._open(), memo) for view in self.values()]
-        return self._with(tables, copy.deepcopy(self._graph, memo))
+        return self._with(tables, copy.deepcopy(self._extras, memo))
 
-    def _with(self, tables: list[Table], graph: Graph | None) -> "FeatureStore":
+    def _with(self, tables: list[Table], extras: Extras) -> "FeatureStore":
         store = FeatureStore(cpu_threads=self._cpu_threads)
-        store.graph = graph
+        store._extras = extras
         for (key, view), table in zip(self.items(), tables, strict=True):
             store._open()[key] = UnifiedTensor._of(table, view._binding, view.cpu_threads)
         return store
@@ -178,10 +248,10 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
         tables = [(key, u._open(), record(u._binding), u.cpu_threads) for key, u in self.items()]
         recipe = (
             _load,
-            ({"tables": tables, "cpu_threads": self._cpu_threads, "graph": self._graph},),
+            ({"tables": tables, "cpu_threads": self._cpu_threads, **self._extras._asdict()},),
         )
         return subclasses.keep(
-            recipe, self, FeatureStore, ("_views", "_cpu_threads", "_graph", "_cards")
+            recipe, self, FeatureStore, ("_views", "_cpu_threads", "_extras", "_cards")
         )
 
     def __init_subclass__(cls) -> None:
@@ -204,7 +274,7 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
 def _load(state: dict[str, Any]) -> FeatureStore:
     """Stored pickles name this function: keep its place, and every field that it reads."""
     store = FeatureStore(cpu_threads=state["cpu_threads"])
-    store.graph = state.get("graph")
+    store._extras = Extras(*map(state.get, Extras._fields))
     bindings = binding.restore(device for _, _, device, _ in state["tables"])
     for (key, table, _, threads), bound in zip(state["tables"], bindings, strict=True):
         store._open()[key] = UnifiedTensor._of(table, bound, threads)

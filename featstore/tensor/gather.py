@@ -10,7 +10,7 @@ from featstore.kernels.rows import BadId, Rows
 from featstore.memory import pins
 from featstore.memory.region import Region
 from featstore.runtime import devices, forks, gpu_memory, placement
-from featstore.tensor import cache, faults, plan, staging
+from featstore.tensor import cache, disk, faults, plan, staging
 from featstore.tensor.faults import FaultSlot
 from featstore.tensor.route import Route, route_of
 from featstore.tensor.stats import Stats
@@ -87,7 +87,10 @@ class Gatherer:
             rows = table.rows(region)
             region.settle()
             try:
-                cpu.gather(rows, ids, out.data_ptr(), dtype, self.threads(), fresh)
+                if region.on_disk:
+                    disk.gather(rows, ids, out, self.threads())
+                else:
+                    cpu.gather(rows, ids, out.data_ptr(), dtype, self.threads(), fresh)
             except BadId as bad:
                 raise table.out_of_range(bad.value, bad.position) from None
         self.count(CPU, ids.numel())
@@ -148,7 +151,7 @@ class Gatherer:
         kernel = route.kernel(region, rows, out.dtype, out.data_ptr(), bool(window.words))
         if kernel is None:
             region.settle()
-            staging.gather_alone(rows, ids.cpu(), out, threads)
+            staging.gather_alone(rows, ids.cpu(), out, threads, region.on_disk)
             return STAGED
         if ids.is_cpu and not wait:
             cpu.check_ids(rows, ids, threads)

@@ -10,11 +10,6 @@ from featstore.runtime.messages import format_size, warn
 from featstore.tensor import plan
 from featstore.tensor.table import Table
 
-PIN_REMEDY = (
-    "Raise the locked-memory limit (`ulimit -l`; Docker's `--ulimit memlock=-1`), or, for a "
-    "mapped file, copy the data with store[key] = x. `featstore doctor` tells more."
-)
-
 
 class Route:
     def __init__(self, table: Table, device: int) -> None:
@@ -29,7 +24,7 @@ class Route:
     ) -> cuda.Gather | None:
         """The kernel for this call, with the table pinned; or None, which is said once."""
         if cause := region.pin(self._device):
-            self._give_up(f"cannot be pinned: {cause}", PIN_REMEDY)
+            self._give_up(f"cannot be pinned: {cause}", region.remedy())
             return None
         key = (dtype, rows.address % 128, out % 16, window)
         if key not in self._kernels:

@@ -3,12 +3,14 @@
 import functools
 import os
 import threading
+from collections.abc import Iterable
 
 import torch
 
 from featstore.kernels import cpu, cuda
 from featstore.kernels.rows import Rows
 from featstore.runtime import forks
+from featstore.tensor import disk
 
 _SLOT_BYTES = 8 << 20
 _SLOTS = 4
@@ -44,7 +46,9 @@ def stage_of(device: int) -> Stage:
     return _stages.get(device) or _stages.setdefault(device, Stage(device))
 
 
-def gather_alone(rows: Rows, ids: torch.Tensor, out: torch.Tensor, threads: int) -> None:
+def gather_alone(
+    rows: Rows, ids: torch.Tensor, out: torch.Tensor, threads: int, on_disk: bool
+) -> None:
     """Fill `out` from CPU ids and wait. It needs no kernel, and no pin on the table."""
     cpu.check_ids(rows, ids, threads)
     ids, width = ids.view(-1), rows.bytes_as(out.dtype)
@@ -55,15 +59,23 @@ def gather_alone(rows: Rows, ids: torch.Tensor, out: torch.Tensor, threads: int)
             slots = (torch.empty(width, dtype=torch.uint8, device="cpu"),)
         sent = [torch.cuda.Event() for _ in slots]
         step = len(slots[0]) // width
-        pieces = zip(
-            ids.split(step), out.view(-1).view(torch.uint8).split(step * width), strict=True
+        raw = out.view(-1).view(torch.uint8).view(-1, width)
+        pieces: Iterable[tuple[torch.Tensor, torch.Tensor]]
+        pieces = (
+            disk.in_order(rows, ids, step)
+            if on_disk
+            else zip(ids.split(step), raw.split(step), strict=True)
         )
         try:
             for turn, (piece, target) in enumerate(pieces):
                 slot, event = slots[turn % len(slots)], sent[turn % len(slots)]
                 event.synchronize()
                 cpu.gather(rows, piece, slot.data_ptr(), out.dtype, threads)
-                target.copy_(slot[: len(target)], non_blocking=True)
+                staged = slot[: len(piece) * width].view(-1, width)
+                if on_disk:  # the target is the piece's positions
+                    raw[target.to(raw.device)] = staged.to(raw.device, non_blocking=True)
+                else:
+                    target.copy_(staged, non_blocking=True)
                 event.record(stream)
         finally:
             stream.synchronize()

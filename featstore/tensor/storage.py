@@ -15,7 +15,7 @@ from featstore.kernels import cpu
 from featstore.kernels.dtypes import SCALED_TYPES
 from featstore.runtime import forks
 from featstore.tensor import inputs
-from featstore.tensor.table import STORED_DTYPES, Table
+from featstore.tensor.table import STORED_DTYPES, Allocate, Table
 
 _CHUNK = 1 << 21  # values encoded at a time
 _TOP_CODE = 255
@@ -40,9 +40,15 @@ def is_needed(storage: object, dtype: torch.dtype) -> bool:
     return True
 
 
-def encode(data: Any, dtype: torch.dtype, label: str, storage: str | None) -> Table:
+def encode(
+    data: Any,
+    dtype: torch.dtype,
+    label: str,
+    storage: str | None,
+    allocate: Allocate = Table.allocate,
+) -> Table:
     """A new table from anything that gives rows for a slice, read in chunks."""
-    table = Table.allocate(data.shape, dtype, label, storage)
+    table = allocate(tuple(data.shape), dtype, label, storage)
     if not table.nbytes:
         return table
     codes = table.tensor(table.open()).view(table.shape[0], -1)

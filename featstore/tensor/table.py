@@ -3,7 +3,7 @@
 import math
 import operator
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from multiprocessing import reduction
 from typing import Any
 
@@ -14,6 +14,7 @@ import torch
 from featstore.kernels import cpu
 from featstore.kernels.rows import Rows
 from featstore.memory import pins
+from featstore.memory.mapped import MappedFile
 from featstore.memory.region import Region
 from featstore.memory.segment import Segment
 from featstore.runtime import placement
@@ -25,7 +26,7 @@ STORED_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "int8": t
 _SCALE_BYTES = 8
 
 
-def _layout(
+def layout(
     shape: tuple[int, ...], dtype: torch.dtype, storage: str | None
 ) -> tuple[torch.dtype, int, int]:
     """The stored type, the bytes in a row, and the bytes in all: int8's scales follow its rows."""
@@ -53,8 +54,9 @@ class Table:
         self.dtype = dtype
         self.label = label  # how messages name it
         self.storage = storage
-        self.stored_dtype, self.row_bytes, self.extent = _layout(shape, dtype, storage)
+        self.stored_dtype, self.row_bytes, self.extent = layout(shape, dtype, storage)
         self.nbytes = shape[0] * self.row_bytes
+        self.origin: str | None = None  # the file that it was loaded from
         self.routes: dict[int, Any] = {}  # what this process knows of reading it on each GPU
         self.caches: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -77,7 +79,7 @@ class Table:
             raise TypeError(f"shape must be a sequence of integers, not {shape!r}") from None
         if not sizes or min(sizes) < 0:
             raise ValueError(f"shape needs one or more sizes, none negative, not {sizes}")
-        segment = Segment.create(_layout(sizes, dtype, storage)[2], label)
+        segment = Segment.create(layout(sizes, dtype, storage)[2], label)
         return cls(segment, 0, sizes, dtype, label, storage)
 
     def open(self) -> Region:
@@ -127,8 +129,10 @@ class Table:
     def require_writable(self, action: str) -> Region:
         region = self.open()
         if not region.writable:
+            other = ", or open the store with writable=True" * isinstance(region, MappedFile)
             raise ValueError(
-                f"{self.label} is read-only, so {action}. Take a copy with u[:] or store[key] = u."
+                f"{self.label} is read-only, so {action}. Take a copy with u[:] or "
+                f"store[key] = u{other}."
             )
         return region
 
@@ -162,15 +166,20 @@ class Table:
         return self.clone(self.label)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        region = self.open()
+        region, name = self.open(), str(self.dtype).removeprefix("torch.")
+        head = _PICKLE_VERSION, self.shape, name, self.label, self.storage
+        if isinstance(region, MappedFile):
+            return _load, (*head, (region.path, region.checksum, self.offset))
         with region.guard:
             raw = self.raw(region)
             region.settle()
             # In pieces, as pickle protocols below 4 hold no single value of 4 GiB.
             starts = range(0, self.extent, _PICKLE_CHUNK)
             chunks = [raw[start : start + _PICKLE_CHUNK].tobytes() for start in starts]
-        name = str(self.dtype).removeprefix("torch.")
-        return _load, (_PICKLE_VERSION, self.shape, name, self.label, self.storage, chunks)
+        return _load, (*head, chunks)
+
+
+Allocate = Callable[[tuple[int, ...], torch.dtype, str, str | None], Table]  # as `Table.allocate`
 
 
 def _load(version: int, *fields: Any) -> Table:
@@ -184,7 +193,17 @@ def _load(version: int, *fields: Any) -> Table:
     dtype = getattr(torch, name, None)
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"{label} holds torch.{name}, which torch {torch.__version__} lacks")
-    if sum(map(len, chunks)) != _layout(shape, dtype, storage)[2]:
+    if isinstance(chunks, tuple):
+        path, checksum, offset = chunks  # a file's name ends with its checksum
+        try:
+            file = MappedFile.open(path, offset + layout(shape, dtype, storage)[2], checksum, label)
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                f"this pickle holds {label} as the path {path}, and that store has since been "
+                "moved, or saved with other values"
+            ) from None
+        return Table(file, offset, shape, dtype, label, storage)
+    if sum(map(len, chunks)) != layout(shape, dtype, storage)[2]:
         raise ValueError(f"the pickle of {label} is damaged: its data does not fill {shape}")
     table = Table.allocate(shape, dtype, label, storage)
     raw, start = table.raw(table.open()), 0

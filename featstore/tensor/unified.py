@@ -20,7 +20,6 @@ from featstore.tensor import binding, cache, cupy_arrays, inputs, keys, reads, s
 from featstore.tensor import hotness as hot
 from featstore.tensor.binding import Binding
 from featstore.tensor.gather import Gatherer
-from featstore.tensor.route import PIN_REMEDY
 from featstore.tensor.stats import Stats
 from featstore.tensor.table import Table
 
@@ -290,7 +289,7 @@ class UnifiedTensor:
         with region.guard:
             region.refresh()
             if cause := region.pin(device.index):
-                raise RuntimeError(f"{table.label} cannot be pinned: {cause}. {PIN_REMEDY}")
+                raise RuntimeError(f"{table.label} cannot be pinned: {cause}. {region.remedy()}")
             raw = region.cuda_tensor(device.index, table.offset, table.nbytes)
         return raw.view(table.dtype).view(table.shape)
 

@@ -156,7 +156,9 @@ class _Folded(_Cached):
 
 
 class _Joined(Ahead):
-    """One gather for all batches, where an index would outweigh the rows, as it does for labels."""
+    """One gather for all batches, where an index would outweigh the rows, as it does for labels,
+    and for a table that cannot be pinned.
+    """
 
     def __init__(self, gatherer: Gatherer, lists: Sequence[torch.Tensor]) -> None:
         super().__init__(gatherer, lists)
@@ -172,7 +174,10 @@ class _Joined(Ahead):
 
     def fetch(self) -> None:
         ids = torch.cat(list(self._lists))
-        self._gatherer.to_gpu(ids, self._device, self.table.dtype, self._out, False)
+        if ids.is_cpu:
+            self._gatherer.to_cpu(ids, self.table.dtype, self._out)
+        else:
+            self._gatherer.to_gpu(ids, self._device, self.table.dtype, self._out, False)
 
     def read(self, batch: int) -> torch.Tensor:
         return self._parts[batch].clone()
@@ -194,9 +199,11 @@ def prepare(gatherer: Gatherer, lists: Sequence[torch.Tensor], arena: Arena) -> 
     """Find what batches with these valid ids will need. None: nothing."""
     table, device = gatherer.table, lists[0].device
     wanted = sum(map(len, lists)) * table.row_bytes
-    cache = gatherer.build_cache(device)
     if not wanted:
         return None
+    if device.type == "cpu":
+        return _Joined(gatherer, lists) if table.open().on_disk else None
+    cache = gatherer.build_cache(device)
     if cache and cache.whole:
         return _Cached(gatherer, lists)
     index_bytes, region = hotness.index_bytes(table.shape[0]), table.open()

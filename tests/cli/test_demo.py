@@ -6,7 +6,7 @@ import torch
 
 import featstore as fs
 from featstore.cli import demo, main
-from featstore.cli.demo import data, train
+from featstore.cli.demo import train
 from tests.support import run_python
 
 GPUS = torch.cuda.device_count()
@@ -53,52 +53,42 @@ def accuracies(worker, stores):
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("workers", [1, 2])
 @pytest.mark.parametrize(("name", "reference"), [("cora", 80.0), ("amazon_computers", 85.2)])
-def test_accuracy_is_near_full_batch_training(dataset, name, reference, workers):
+def test_accuracy_is_near_full_batch_training(dataset, tmp_path, name, reference, workers):
     """The references are PyG's GraphSAGE on the whole graph, as a mean of three seeds."""
-    features, task = data.read(dataset(f"{name}.npz"))
-    stores = [fs.FeatureStore() for _ in range(2)]
-    for store, storage in zip(stores, (None, "int8"), strict=True):
-        store.add("feat", features, storage)
-        data.fill(store, task)
+    stores = [
+        fs.import_data(dataset(f"{name}.npz"), out=tmp_path / str(storage), storage=storage)
+        for storage in (None, "int8")
+    ]
     (plain, compact), cached = fs.launch(accuracies, stores, workers=workers)[0]
     print(f"{name}, {workers} workers: {plain:.1f}%, int8 {compact:.1f}%, {cached} rows cached")
     assert plain >= reference - 2 and compact >= plain - 1
-    assert 0 < cached <= len(features) // 10 if GPUS else cached == 0
+    assert 0 < cached <= len(stores[0]["feat"]) // 10 if GPUS else cached == 0
 
 
 def test_a_wrong_row_fails_the_demo(tmp_path, capsys, monkeypatch):
-    def damaging_launch(function, store, settings, workers):
-        store["feat"][3] = -1
-        return launch(function, store, settings, workers=workers)
+    def damaging_launch(function, store, *args, workers):
+        store.add("feat", store["feat"])[3] = -1
+        return launch(function, store, *args, workers=workers)
 
     launch = demo.launch
     monkeypatch.setattr(demo, "launch", damaging_launch)
-    np.savez(tmp_path / "data.npz", x=np.asfortranarray(np.ones((9, 4), ">f8")))
-    assert main(["demo", "--data", str(tmp_path / "data.npz"), "--workers", "1"]) == 1
+    fs.import_data({"x": np.ones((9, 4))}, out=tmp_path)
+    assert main(["demo", "--data", str(tmp_path), "--workers", "1"]) == 1
     assert "1 WRONG of 9 rows" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (None, "No such file"),
-        (b"a,b\n1,2\n", "not an npz file"),
-        ({"labels": np.ones(3)}, r"none of the arrays .* only \['labels'\]"),
-        ({"x": np.ones((0, 3))}, "no rows"),
-        ({"x": np.array([{}])}, "cannot read .*allow_pickle"),
-        ({"x": np.array(["a"])}, "no type for"),
-        (TASK | {"edges": [[0], [3]]}, "destination 3 at position 0"),
-        (TASK | {"y": [0.5, 1, 2]}, "not whole numbers"),
-        (TASK | {"y": [0, 1]}, "one numeric class for each of the 3 nodes"),
+        (None, "there is no file"),
+        ({"x": np.ones((0, 3))}, "needs a table 'feat' with rows"),
         (TASK | {"train_ids": [0]}, "lacks valid_ids and test_ids"),
-        (TASK | {"train_ids": [0], "val_ids": [1], "test_ids": [7]}, "test_ids: seed 7"),
+        (TASK | {"y": [0, 1, -1], "train": [0], "val": [1], "test": [2]}, "a label for each"),
     ],
 )
 def test_bad_files_give_one_line(tmp_path, capsys, content, message):
     path = tmp_path / "data.npz"
-    if isinstance(content, dict):
+    if content:
         np.savez(path, **content)
-    elif content:
-        path.write_bytes(content)
     assert main(["demo", "--data", str(path)]) == 1
     assert re.fullmatch(f"featstore: .*{message}.*\n", capsys.readouterr().err)

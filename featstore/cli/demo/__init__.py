@@ -9,7 +9,7 @@ from featstore.distributed.worker import Worker
 from featstore.memory import budgets
 from featstore.runtime import devices
 from featstore.runtime.messages import format_size
-from featstore.store.feature_store import FeatureStore
+from featstore.store.feature_store import FeatureStore, Key
 from featstore.tensor.table import STORED_DTYPES
 
 
@@ -29,7 +29,9 @@ def _budget(text: str) -> budgets.Budget:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--data", type=Path, metavar="FILE.npz", help="default: a generated graph")
+    parser.add_argument(
+        "--data", type=Path, metavar="PATH", help="a store or a dataset; default: generated"
+    )
     parser.add_argument("--workers", type=_positive, help="default: one for each GPU")
     parser.add_argument("--epochs", type=_positive, help="default: enough for 200 steps")
     parser.add_argument("--seed", type=int, default=0, help="for the model and the batches")
@@ -45,27 +47,27 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"--seed must be from 0 up to 2**62, not {args.seed}")
     if not devices.gpu_count():
         print("No GPU is visible, so this runs on the CPU. `featstore doctor` tells why.")
-    features, task = data.read(args.data) if args.data else data.generate()
-    with FeatureStore() as store:
-        table = store.add("feat", features, args.storage)
+    with data.opened(args.data) as store, store:
+        key, settings = data.features_of(store), None
+        table = store.add(key, store[key], args.storage) if args.storage else store[key]
         print(
             f"{args.data.name if args.data else 'Generated graph'}: "
-            f"{' x '.join(f'{size:,}' for size in table.shape)} {table.storage or features.dtype}, "
-            f"{format_size(table.stored_bytes)}, held once in shared memory"
+            f"{' x '.join(f'{size:,}' for size in table.shape)} {table.storage or table.dtype}, "
+            f"{format_size(table.stored_bytes)}, held once in host memory"
         )
-        # From the source where it can be, so that the check also covers the copy into the store.
-        store["digest"] = check.digests(table[:].numpy() if table.storage else features)
-        rows, settings = len(table), None
-        if isinstance(task, str):
-            print(f"Its rows are only checked and timed: {task}.")
+        expected = check.expect(table)
+        rows = len(expected["ids"])
+        which = "all" if rows == len(table) else "a sample of"
+        if obstacle := data.obstacle(store):
+            print(f"Its rows are only checked and timed: {obstacle}.")
         else:
-            print(data.fill(store, task))
+            print(data.prepare(store))
             settings = train.Settings(args.epochs, args.seed, args.gpu_memory)
-        del features, task
         print(end="", flush=True)
-        checks, results = zip(*launch(_work, store, settings, workers=args.workers), strict=True)
+        found = launch(_work, store, key, expected, settings, workers=args.workers)
+    checks, results = zip(*found, strict=True)
     for rank, report in enumerate(checks):
-        verdict = f"{report.wrong_rows:,} WRONG of" if report.wrong_rows else "exact on all"
+        verdict = f"{report.wrong_rows:,} WRONG of" if report.wrong_rows else f"exact on {which}"
         print(
             f"worker {rank} on {report.device}: {verdict} {rows:,} rows, "
             f"path {report.path}, {report.gb_per_second:.1f} GB/s"
@@ -83,7 +85,11 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _work(
-    worker: Worker, store: FeatureStore, settings: train.Settings | None
+    worker: Worker,
+    store: FeatureStore,
+    key: Key,
+    expected: FeatureStore,
+    settings: train.Settings | None,
 ) -> tuple[check.Report, train.Result | None]:
-    report = check.check_and_time(worker, store)
+    report = check.check_and_time(worker, store[key], expected)
     return report, train.train(worker, store, settings) if settings else None

@@ -3,7 +3,7 @@
 import statistics
 import time
 import zlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -15,6 +15,7 @@ from featstore.store.feature_store import FeatureStore
 from featstore.tensor.unified import UnifiedTensor
 
 _BATCH_BYTES = 64 << 20
+_MOST_ROWS = 1 << 20  # to check
 _REPEATS = 7
 
 
@@ -25,19 +26,32 @@ class Report(NamedTuple):
     gb_per_second: float
 
 
-def digests(rows: npt.NDArray[Any]) -> npt.NDArray[np.int64]:
-    rows = np.ascontiguousarray(rows, rows.dtype.newbyteorder("="))
-    return np.array([zlib.crc32(row.data) for row in rows.reshape(len(rows), -1)], np.int64)
+def _digests(rows: torch.Tensor) -> npt.NDArray[np.int64]:
+    raw = rows.cpu().reshape(len(rows), -1).view(torch.uint8).numpy()
+    return np.array([zlib.crc32(row.data) for row in raw], np.int64)
 
 
-def check_and_time(worker: Worker, store: FeatureStore) -> Report:
-    table, expected = store["feat"], np.asarray(store["digest"])
-    batch = min(1 << 20, max(1, _BATCH_BYTES * len(table) // table.nbytes))
+def _batch_of(table: UnifiedTensor) -> int:
+    return min(_MOST_ROWS, max(1, _BATCH_BYTES * len(table) // table.nbytes))
+
+
+def expect(table: UnifiedTensor) -> FeatureStore:
+    """Ids to check, and their rows' digests. Slices take another path than the gathers do."""
+    step, expected = _batch_of(table), FeatureStore()
+    starts = range(0, len(table), step * -(-len(table) // _MOST_ROWS))
+    parts = [slice(start, min(start + step, len(table))) for start in starts]
+    expected["ids"] = np.r_[tuple(parts)]
+    expected["digests"] = np.concatenate([_digests(table[part]) for part in parts])
+    return expected
+
+
+def check_and_time(worker: Worker, table: UnifiedTensor, expected: FeatureStore) -> Report:
+    ids, digests, batch = expected["ids"].host, np.asarray(expected["digests"]), _batch_of(table)
     generator = torch.Generator().manual_seed(worker.rank)
     wrong = 0
-    for ids in torch.randperm(len(table), generator=generator).split(batch):
-        rows = table.gather(ids.to(worker.device)).cpu().numpy()
-        wrong += int((digests(rows) != expected[ids.numpy()]).sum())
+    for some in torch.randperm(len(ids), generator=generator).split(batch):
+        rows = table.gather(ids[some].to(worker.device))
+        wrong += int((_digests(rows) != digests[some.numpy()]).sum())
     dist.barrier()
     rate = _measure(table, batch, generator)
     return Report(worker.device, wrong, table.stats().path, rate)

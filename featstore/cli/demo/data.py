@@ -1,40 +1,26 @@
-"""The demo's data: a generated graph, or one from an npz file."""
+"""The demo's data: a generated graph, a store, or a dataset that can be imported."""
 
-import zipfile
-import zlib
+import contextlib
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
+import torch
 
-from featstore.graph import checks
 from featstore.graph.graph import Graph
-from featstore.store.feature_store import FeatureStore
-
-Array = npt.NDArray[Any]
+from featstore.importers.api import import_data
+from featstore.store import manifest, opening
+from featstore.store.feature_store import FeatureStore, Key
 
 SPLITS = ("train_ids", "valid_ids", "test_ids")
-_SPELLINGS = {
-    "feat": ("features", "node_features", "node_feat", "feat", "x"),
-    "edges": ("edge_index", "edges"),
-    "label": ("labels", "node_labels", "label", "y"),
-    "train_ids": ("train_ids",),
-    "valid_ids": ("valid_ids", "val_ids"),
-    "test_ids": ("test_ids",),
-}
+_MOST_CLASSES = 100_000
 
 
-class Task(NamedTuple):
-    edges: Array
-    labels: Array  # classes from 0; -1 for none
-    splits: list[Array] | None
-
-
-def generate() -> tuple[Array, Task]:
+def generate() -> FeatureStore:
     """Most edges join nodes of one class, and a node's own features tell little of it."""
     nodes, edges, classes, width = 1 << 19, 1 << 23, 16, 128
-    random = np.random.default_rng(0)
+    random, store = np.random.default_rng(0), FeatureStore()
     labels = np.arange(nodes) % classes
     features = random.standard_normal((nodes, width), dtype=np.float32)
     features[np.arange(nodes), labels] += 1.5
@@ -42,73 +28,57 @@ def generate() -> tuple[Array, Task]:
     sources = (nodes * random.random(edges) ** 3).astype(np.int64)  # a few nodes have most edges
     sources += np.where(random.random(edges) < 0.7, labels[targets] - labels[sources], 0)
     splits = np.split(random.permutation(nodes)[:28_000], [20_000, 24_000])
-    return features, Task(np.stack([sources, targets]), labels, splits)
-
-
-def read(path: Path) -> tuple[Array, Task | str]:
-    """The features, and what to learn from them or why there is nothing."""
-    with path.open("rb") as file:
-        if not zipfile.is_zipfile(file):
-            raise ValueError(f"{path} is not an npz file, or is cut short")
-    try:
-        with np.load(path, allow_pickle=False) as archive:
-            names = archive.files
-            found = {
-                role: np.asarray(archive[present[0]])
-                for role, keys in _SPELLINGS.items()
-                if (present := [key for key in keys if key in names])
-            }
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise ValueError(f"cannot read {path}: {error}") from error
-    if "feat" not in found:
-        raise ValueError(f"{path} has none of the arrays {list(_SPELLINGS['feat'])}, only {names}")
-    features = found["feat"]
-    if not features.ndim or not features.size:
-        raise ValueError(f"the features in {path} have no rows: their shape is {features.shape}")
-    for role in ("edges", "label"):
-        if role not in found:
-            return features, f"training needs an array called {' or '.join(_SPELLINGS[role])}"
-    edges, labels = found["edges"], _classes(found["label"], len(features))
-    if edges.ndim == 2 and len(edges) != 2 and edges.shape[1] == 2:
-        edges = edges.T
-    missing = [name for name in SPLITS if name not in found]
-    if 0 < len(missing) < len(SPLITS):
-        raise ValueError(f"{path} has a part of a split, and lacks {' and '.join(missing)}")
-    return features, Task(edges, labels, None if missing else [found[name] for name in SPLITS])
-
-
-def _classes(labels: Array, nodes: int) -> Array:
-    if labels.shape not in ((nodes,), (nodes, 1)) or labels.dtype.kind not in "biuf":
-        raise ValueError(
-            f"the demo needs one numeric class for each of the {nodes:,} nodes, and the labels are "
-            f"{labels.dtype} of shape {labels.shape}"
-        )
-    labels = labels.reshape(-1)
-    known = labels >= 0  # and not NaN
-    if (labels[known] % 1).any():
-        raise ValueError("the demo needs classes, and the labels are not whole numbers")
-    classes = np.full(nodes, -1)
-    classes[known] = np.unique(labels[known], return_inverse=True)[1]
-    return classes
-
-
-def fill(store: FeatureStore, task: Task) -> str:
-    """Add the graph, the labels and the splits. Return a line that describes them."""
-    nodes, splits = len(task.labels), task.splits
-    store.graph, store["label"] = Graph.from_edge_index(task.edges, nodes), task.labels
-    if splits is None:
-        order = np.random.default_rng(0).permutation(np.flatnonzero(task.labels >= 0))
-        splits = np.split(order, [len(order) * 6 // 10, len(order) * 8 // 10])
-    for name, given in zip(SPLITS, splits, strict=True):
-        try:
-            ids = checks.seeds(given, nodes, None)
-        except (IndexError, TypeError, ValueError) as error:
-            raise ValueError(f"{name}: {error}") from None
-        if not len(ids) or (task.labels[ids] < 0).any():
-            raise ValueError(f"{name} must have at least one node, and a label for each")
+    store["feat"], store["label"] = features, labels
+    for name, ids in zip(SPLITS, splits, strict=True):
         store[name] = ids
+    store.graph = Graph.from_edge_index(np.stack([sources, targets]), nodes)
+    return store
+
+
+@contextlib.contextmanager
+def opened(path: Path | None) -> Iterator[FeatureStore]:
+    if path is None or (path / manifest.NAME).exists():
+        yield generate() if path is None else opening.open(path)
+    else:
+        with tempfile.TemporaryDirectory(prefix="featstore-") as folder:
+            yield import_data(path, out=folder, quiet=True)
+
+
+def features_of(store: FeatureStore) -> Key:
+    for key in store:
+        if (key if isinstance(key, str) else key[1]) == "feat" and store[key].nbytes:
+            return key
+    raise ValueError(f"the demo needs a table 'feat' with rows, and the data has {list(store)}")
+
+
+def obstacle(store: FeatureStore) -> str | None:
+    """Why there is nothing that the demo can train."""
+    if store.graph is None or isinstance(store.graph.num_nodes, dict):
+        return "training needs edges" + " without types" * (store.graph is not None)
+    labels = store.get("label")
+    if labels is None or labels.ndim != 1 or labels.dtype != torch.int64:
+        return "training needs a table 'label' with one class for each node"
+    if not 0 <= np.asarray(labels).max(initial=-1) < _MOST_CLASSES:
+        return f"training needs classes from 0 to {_MOST_CLASSES - 1:,}"
+    return None
+
+
+def prepare(store: FeatureStore) -> str:
+    """See that every split has labelled nodes. Return a line that describes the task."""
+    labels, missing = np.asarray(store["label"]), [name for name in SPLITS if name not in store]
+    if 0 < len(missing) < len(SPLITS):
+        raise ValueError(f"the data has a part of a split, and lacks {' and '.join(missing)}")
+    if missing:
+        order = np.random.default_rng(0).permutation(np.flatnonzero(labels >= 0))
+        splits = np.split(order, [len(order) * 6 // 10, len(order) * 8 // 10])
+        for name, ids in zip(SPLITS, splits, strict=True):
+            store[name] = ids
+    for name in SPLITS:
+        if not len(found := store["label"][store[name][:]]) or found.min() < 0:
+            raise ValueError(f"{name} must have at least one node, and a label for each")
+    assert store.graph is not None
     sizes = " / ".join(f"{len(store[name]):,}" for name in SPLITS)
     return (
-        f"{store.graph.num_edges:,} edges, {task.labels.max() + 1} classes, {sizes} nodes to "
-        f"train / validate / test{' (a random split)' * (task.splits is None)}"
+        f"{store.graph.num_edges:,} edges, {labels.max() + 1} classes, {sizes} nodes to "
+        f"train / validate / test{' (a random split)' * bool(missing)}"
     )

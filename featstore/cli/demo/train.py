@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -79,7 +80,7 @@ def train(worker: Worker, store: FeatureStore, settings: Settings) -> Result:
     if worker.rank == 0:
         print(plan, flush=True)
     torch.manual_seed(settings.seed + worker.rank)
-    classes = int(store["label"].host.max()) + 1
+    classes = int(np.asarray(store["label"]).max()) + 1
     model = Sage([store["feat"].shape[1:].numel(), _WIDTH, classes]).to(worker.device)
     parallel = nn.parallel.DistributedDataParallel(model)
     optimiser = torch.optim.Adam(model.parameters(), lr=0.005, weight_decay=5e-4)

@@ -1,0 +1,218 @@
+"""Tells from the start of a text file how it is laid out, or says why that cannot be told."""
+
+import collections
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from featstore.columns import lines, spelling
+from featstore.columns.frames import Reading, canonical
+from featstore.columns.lines import BLANKS
+
+IDS = ("id", "node_id", "nodeid", "node id", "node", "_id", "key")
+SOURCES = ("source", "src", "from", "source_id", "src_id", "from_id", "fromnodeid", "head", "start")
+TARGETS = (
+    "target",
+    "dst",
+    "to",
+    "target_id",
+    "dst_id",
+    "to_id",
+    "tonodeid",
+    "tail",
+    "end",
+    "destination",
+    "dest",
+)
+LABELS = ("label", "labels", "class", "y")
+_USUAL = {*IDS, *SOURCES, *TARGETS, *LABELS, "name", "split", "id_1", "id1", "node1", "node_1"}
+_SEPARATORS = ("\t", ";", "|", ",", BLANKS)  # the first that fits is taken
+_SAMPLE_ROWS, _SAMPLE_BYTES = 300, 1 << 18
+
+
+class NoRows(ValueError):
+    pass
+
+
+class Dialect(NamedTuple):
+    separator: str
+    names: list[str | None]
+    first_line: int  # of the data
+    header: bytes | None
+    decimal: str | None
+    notes: list[str]
+
+
+class _Row(NamedTuple):
+    line: int
+    text: bytes
+    cells: list[str]
+
+
+class _Sample(NamedTuple):
+    """The first rows as one separator splits them."""
+
+    separator: str
+    rows: list[_Row]
+    comments: list[_Row]
+    width: int  # of most rows
+    fit: float
+
+
+def _sample(path: Path, separator: str, reading: Reading) -> _Sample:
+    def each() -> Iterator[_Row]:
+        for block in lines.records(lines.text_of(path, reading), str(path), separator, reading):
+            for index in (~block.blank(separator)).nonzero()[0]:
+                text = block.record(index)
+                yield _Row(
+                    int(block.lines[index]), text, lines.fields(text, separator, reading.quotes)
+                )
+
+    rows: list[_Row] = []
+    comments: list[_Row] = []
+    size = 0
+    for row in each():
+        if row.text[0] in lines.MARKS and reading.comments is not False:
+            comments += [] if rows and rows[-1].line > 1000 else [row]
+        else:
+            rows.append(row)
+            size += len(row.text)
+        if len(rows) >= _SAMPLE_ROWS or (size > _SAMPLE_BYTES and len(rows) > 10):
+            break
+    widths = collections.Counter(len(row.cells) for row in reversed(rows))
+    width, count = widths.most_common(1)[0] if rows else (1, 0)
+    return _Sample(separator, rows, comments, width, count / len(rows) if width > 1 else 0)
+
+
+def _choose(path: Path, reading: Reading) -> _Sample:
+    if reading.separator is not None:
+        return _sample(path, reading.separator, reading)
+    start = next(lines.text_of(path, reading))
+    if told := re.match(rb'"?sep=([\t -~])"?\n', start):  # as spreadsheets write it
+        return _sample(path, told[1].decode(), reading)
+    samples, errors = [], []
+    for separator in _SEPARATORS:
+        try:
+            samples.append(_sample(path, separator, reading))
+        except ValueError as error:
+            errors.append((start.count(separator.encode()) * (separator != BLANKS), error))
+    best = max(samples, key=lambda own: own.fit, default=None)
+    if errors and (best is None or best.fit < 0.9):
+        count, likeliest = max(errors, key=lambda pair: pair[0])
+        if best is None or count:
+            raise likeliest
+    assert best is not None
+    # Decimal commas, or spaces in names, can split rows as evenly as the true separator does.
+    best = next(own for own in samples if own.fit >= 0.6 * best.fit and _is_sound(own, best))
+    if not best.fit:
+        return best
+    if best.separator == "\t" and samples[-1].separator == BLANKS:
+        blanks = samples[-1]  # lists of numbers often mix the two
+        if blanks.width == best.width and all(map(spelling.is_number, blanks.rows[-1].cells)):
+            return (
+                blanks
+                if blanks.fit >= best.fit and blanks.fit > 0.9 and reading.header is not True
+                else best
+            )
+    return best
+
+
+def _is_sound(sample: _Sample, best: _Sample) -> bool:
+    """A separator that fits worse than the best must at least split the first row of that."""
+    if sample is best:
+        return True
+    first = next((row.line for row in best.rows if len(row.cells) == best.width), 0)
+    return any(row.line <= first and len(row.cells) == sample.width for row in sample.rows)
+
+
+def _is_title(row: _Row, width: int) -> bool:
+    filled = [cell for cell in row.cells if cell]
+    if len(row.cells) != width:
+        return not all(map(spelling.is_number, filled))
+    return width > 1 and filled == row.cells[:1] and not spelling.is_number(filled[0])
+
+
+def find(path: Path, reading: Reading, wanted: Collection[str]) -> Dialect:
+    """`wanted` are names that the user has given columns."""
+    reading = replace(reading, chunk_bytes=_SAMPLE_BYTES, advance=int)
+    separator, rows, comments, width, _ = _choose(path, reading)
+    if any(row.text.startswith(b"%%MatrixMarket") for row in comments):
+        raise ValueError(f"{path} is a Matrix Market file; remove its line of sizes and its banner")
+    if not rows:
+        raise NoRows(f"{path} has no rows")
+    if len(rows) > 1 and all(len(row.cells) == width and not row.cells[-1] for row in rows[1:]):
+        rows[0].cells.extend(
+            [""] * (len(rows[0].cells) == width - 1)
+        )  # only the data ends with one
+    titles = list(itertools.takewhile(lambda row: _is_title(row, width), rows[:-1]))
+    first, *body = rows[len(titles) :]
+    known = _USUAL | {canonical(name) for name in wanted if not str(name).isdigit()}
+    named = reading.header
+    if len(first.cells) != width:
+        named = False  # reading reports the row
+    elif named is None:
+        named = _is_header(f"{path}, line {first.line}", first.cells, body, known, width)
+    names: list[str | None] = [*first.cells] if named else [None] * width
+    above = [row for row in comments if row.line < first.line]
+    if not named and above and reading.header is None:
+        cells = lines.fields(above[-1].text.lstrip(lines.MARKS + b" \t"), separator, reading.quotes)
+        if len(cells) == width and any(canonical(cell) in known for cell in cells):
+            names = [*cells]
+            comments.remove(above[-1])
+    if titles and not named and len(titles[-1].cells) == width and not _is_wordy(titles[-1]):
+        first, titles = titles[-1], titles[:-1]  # a row that lacks all but its id
+    for row in comments if reading.comments is None else ():
+        if row.line < first.line and not named and may_be_data(row.text, separator, width):
+            raise doubtful_comment(f"{path}, line {row.line}", row.text)
+    notes = [f"line {row.line} of {path}, a title: {lines.shown(row.text)}" for row in titles]
+    cells = [cell for row in (body if named else [first, *body]) for cell in row.cells]
+    decimal = reading.decimal or spelling.decimal_of(cells[:20_000])
+    first_line = first.line + (first.text.count(b"\n") + 1) * named
+    return Dialect(separator, names, first_line, first.text if named else None, decimal, notes)
+
+
+def _is_wordy(row: _Row) -> bool:
+    return " " in row.cells[0]
+
+
+def may_be_data(comment: bytes, separator: str, width: int) -> bool:
+    """As a row does whose id is a hashtag."""
+    return comment[1:2] not in b" \t#%" and len(lines.fields(comment, separator, True)) == width
+
+
+def doubtful_comment(place: str, text: bytes) -> ValueError:
+    return ValueError(
+        f"{place}: {lines.shown(text)} may be a comment or a row. Pass --comments or --no-comments."
+    )
+
+
+def _is_header(place: str, cells: list[str], body: list[_Row], known: set[str], width: int) -> bool:
+    columns = list(zip(*(row.cells for row in body if len(row.cells) == width), strict=True))
+    columns = columns or [()] * width
+    over_numbers = [
+        cell for cell, own in zip(cells, columns, strict=True) if spelling.are_numbers(own)
+    ]
+    numbers = [cell for cell in over_numbers if spelling.is_number(cell)]
+    words = [cell for cell in over_numbers if cell not in numbers and not spelling.is_missing(cell)]
+    # pandas numbers the columns that have no names.
+    counting = len(numbers) > 1 and numbers in (
+        [str(n + s) for n in range(len(numbers))] for s in (0, 1)
+    )
+    familiar = any(canonical(cell) in known for cell in cells)
+    recurring = any(cell in own for cell in cells if cell for own in columns)
+    if words and (not numbers or counting or familiar):
+        return True
+    if numbers and not words:
+        fractions = any("." in cell for own in columns[-2:] for cell in own)
+        if counting and (not cells[0] or familiar):
+            return True
+        if not (counting and len(numbers) > 2 and numbers[0] == "0" and fractions):
+            return False
+    elif not words and (familiar or recurring or all(map(spelling.is_number, cells))):
+        return familiar and not (recurring and sum(canonical(c) in known for c in cells) < width)
+    raise ValueError(
+        f"{place}: {', '.join(cells[:6])!r} may be a header or a row. Pass --header or --no-header."
+    )

@@ -1,0 +1,172 @@
+"""Named columns that can be read many times, in chunks that know where each row came from."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read frames. For text, None means that the file shows it."""
+
+    chunk_bytes: int = 8 << 20
+    separator: str | None = None
+    header: bool | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    comments: bool | None = None
+    quotes: bool = True
+    advance: Callable[[int], object] = field(default=lambda nbytes: None)  # told of bytes read
+
+
+class Chunk(NamedTuple):
+    table: pa.Table
+    place: Callable[[int], str]  # from a row's index here to its file and line
+    decimal: str | None = "."  # in numbers that are text; None if it is not known
+    wary: bool = False  # whether 1.234 may be a thousand and more
+    typed: bool = True  # else integers are text too
+
+    def column(self, name: str) -> pa.Array:
+        array = self.table[name]
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+        array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+        return array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
+
+    def only(self, mask: Any) -> "Chunk":
+        kept = np.flatnonzero(mask)
+        return self._replace(table=self.table.take(kept), place=lambda row: self.place(kept[row]))
+
+    def error(self, row: Any, name: str, problem: str) -> ValueError:
+        return ValueError(f"{self.place(int(row))}: column {name!r} {problem}")
+
+
+def is_text(array: Any) -> bool:
+    return bool(pa.types.is_string(array.type) or pa.types.is_large_string(array.type))
+
+
+def canonical(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+class Frame:
+    """A table of named columns.
+
+    Attributes:
+        names: Of the columns, in lower case. One without a name has its number, from 1.
+        unnamed: Those columns.
+        notes: What reading it leaves out.
+    """
+
+    def __init__(self, name: str, names: Sequence[str | None]) -> None:
+        given = [canonical(own or "") for own in names]
+        self.name, self.names = name, []
+        for number, own in enumerate(given, 1):
+            self.names.append(own or ("" if str(number) not in given else "column ") + str(number))
+        self.unnamed = {own for own, named in zip(self.names, given, strict=True) if not named}
+        self.notes: list[str] = []
+        if len(set(self.names)) < len(self.names):
+            twice = next(own for own in self.names if self.names.count(own) > 1)
+            raise ValueError(f"{name} has two columns called {twice!r}; rename one")
+
+    def chunks(
+        self, names: Sequence[str], types: Mapping[str, pa.DataType] | None = None
+    ) -> Iterator[Chunk]:
+        """Chunks that are not empty. Text has the `types`, in chunks where it plainly is so."""
+        raise NotImplementedError
+
+    @functools.cached_property
+    def head(self) -> Chunk | None:
+        """The first rows, if there are any."""
+        chunk = next(self.chunks(self.names), None)
+        return chunk and chunk._replace(table=chunk.table.slice(0, 1000))
+
+    def count(self) -> int:
+        return sum(len(chunk.table) for chunk in self.chunks(self.names[:1]))
+
+    def find(self, name: object, purpose: str) -> str:
+        if canonical(name) not in self.names:
+            shown = ", ".join(self.names[:30]) + ", ..." * (len(self.names) > 30)
+            hint = " (it has no header, so they go by number)" * (self.unnamed == set(self.names))
+            raise ValueError(
+                f"{self.name} has no column {name!r} for {purpose}, only {shown}{hint}"
+            )
+        return canonical(name)
+
+    def first_of(self, names: Sequence[str]) -> str | None:
+        return next((name for name in names if name in self.names), None)
+
+
+class Batches(Frame):
+    """Arrow batches, from a function that is given the columns' own names."""
+
+    def __init__(
+        self,
+        name: str,
+        schema: pa.Schema,
+        read: Callable[[list[str]], Iterator[pa.RecordBatch]],
+        reading: Reading,
+    ) -> None:
+        super().__init__(name, schema.names)
+        self._own, self._read = dict(zip(self.names, schema.names, strict=True)), read
+        self._reading = reading
+
+    def chunks(
+        self, names: Sequence[str], types: Mapping[str, pa.DataType] | None = None
+    ) -> Iterator[Chunk]:
+        own, start = [self._own[name] for name in names], 0
+        try:
+            for batch in self._read(own):
+                table = pa.table([batch.column(name) for name in own], names=list(names))
+                step = max(1, len(table) * self._reading.chunk_bytes // max(1, table.nbytes))
+                for part in (table.slice(first, step) for first in range(0, len(table), step)):
+                    yield Chunk(part, functools.partial(self._place, start), self._reading.decimal)
+                    start += len(part)
+                self._reading.advance(table.nbytes)
+        except (pa.ArrowException, OSError) as error:
+            raise ValueError(f"cannot read {self.name} from row {start} on: {error}") from None
+
+    def _place(self, start: int, row: int) -> str:
+        return f"{self.name}, row {start + row}"
+
+
+class Parts(Frame):
+    """Frames with the same columns, one after another. Each is opened when it is reached."""
+
+    def __init__(self, name: str, parts: Sequence[Callable[[], Frame]]) -> None:
+        first = parts[0]()
+        super().__init__(name, first.names)
+        self.unnamed, self._first, self._parts = first.unnamed, first.name, parts
+
+    def chunks(
+        self, names: Sequence[str], types: Mapping[str, pa.DataType] | None = None
+    ) -> Iterator[Chunk]:
+        for make in self._parts:
+            part = make()
+            if set(part.names) != set(self.names):
+                raise ValueError(
+                    f"{part.name} has the columns {part.names}, and {self._first} has {self.names}"
+                )
+            yield from part.chunks(names, types)
+            self.notes += [note for note in part.notes if note not in self.notes]
+
+
+class Kept(Frame):
+    """The rows of a frame that a mask keeps."""
+
+    def __init__(self, frame: Frame, keeps: Callable[[int, int], Any]) -> None:
+        """`keeps` gives the mask for a range of rows."""
+        super().__init__(frame.name, frame.names)
+        self.unnamed, self._frame, self._keeps = frame.unnamed, frame, keeps
+
+    def chunks(
+        self, names: Sequence[str], types: Mapping[str, pa.DataType] | None = None
+    ) -> Iterator[Chunk]:
+        start = 0
+        for chunk in self._frame.chunks(names, types):
+            mask, start = self._keeps(start, start + len(chunk.table)), start + len(chunk.table)
+            if mask.any():
+                yield chunk if mask.all() else chunk.only(mask)

@@ -1,0 +1,54 @@
+"""How numbers are written in text. Python's and Arrow's regular expressions both read these."""
+
+import re
+from collections.abc import Iterable
+
+MISSING = ("", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "\\n")
+BOOLEANS = {"true": "1", "false": "0"}
+_SIGN, _POWER = "[+\\-\u2212]?", r"(?:[eE][+\-]?[0-9]+)?"
+
+
+def plain(decimal: str) -> str:
+    return f"{_SIGN}(?:[0-9]+[{decimal}]?[0-9]*|[{decimal}][0-9]+){_POWER}"
+
+
+def grouped(decimal: str) -> str:
+    """With its thousands set apart."""
+    groups = "|".join(f"(?:[{mark}][0-9]{{3}})+" for mark in (other(decimal), " '\u00a0\u202f"))
+    return f"{_SIGN}[1-9][0-9]{{0,2}}(?:{groups})(?:[{decimal}][0-9]+)?"
+
+
+def other(decimal: str) -> str:
+    return "," if decimal == "." else "."
+
+
+def number(decimal: str) -> str:
+    return f"(?:{plain(decimal)}|{grouped(decimal)})"
+
+
+_READERS = {decimal: re.compile(number(decimal)) for decimal in ".,"}
+
+
+def is_missing(cell: str) -> bool:
+    return cell.lower() in MISSING
+
+
+def is_number(cell: str) -> bool:
+    return cell.lower() in BOOLEANS or any(own.fullmatch(cell) for own in _READERS.values())
+
+
+def are_numbers(cells: Iterable[str]) -> bool:
+    """Whether half or more are, so that the others are mistakes."""
+    found = [is_number(cell) for cell in cells if not is_missing(cell)]
+    return 2 * sum(found) >= len(found) > 0
+
+
+def decimal_of(cells: Iterable[str]) -> str | None:
+    """The mark that most of these show. 1,234 and 1.234 show none."""
+    votes = dict.fromkeys(".,", 0)
+    for cell in cells:
+        if "." in cell or "," in cell:
+            fitting = [mark for mark, reader in _READERS.items() if reader.fullmatch(cell)]
+            if len(fitting) == 1:
+                votes[fitting[0]] += 1
+    return max(votes, key=votes.__getitem__) if any(votes.values()) else None

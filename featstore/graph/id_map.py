@@ -1,0 +1,131 @@
+"""`IdMap`: from the ids in users' data to rows, and back."""
+
+import functools
+from typing import Any
+
+import numpy as np
+import torch
+
+from featstore.graph import checks, csc, raw_ids
+from featstore.graph.checks import Array
+from featstore.graph.id_index import Index
+from featstore.graph.raw_ids import STRING, Keys
+from featstore.tensor.table import Allocate, Table
+
+
+class IdMap:
+    """Gives each distinct raw id a row, in order of first occurrence. It cannot be changed.
+
+    Raw ids are 64-bit integers or strings: in a list, an array, a tensor on any device, or a
+    pandas, Polars or Arrow column. They are read in chunks, on the CPU. A map travels as a store
+    does.
+
+    Example:
+        >>> ids = IdMap.fit(["b", "a", "b"])
+        >>> ids.encode(["a", "z"], unknown=-1).tolist(), ids.decode([0]).tolist(), len(ids)
+        ([1, -1], ['b'], 2)
+    """
+
+    _kind: str
+    _values: Table
+    _offsets: Table | None
+
+    def __init__(self, *args: object, **kwargs: object) -> None:
+        raise TypeError("make an IdMap with IdMap.fit")
+
+    @classmethod
+    def fit(cls, raw_ids: Any) -> "IdMap":
+        """A map of these ids, which may repeat."""
+        index, kinds = Index(), set()
+        for keys in _read(raw_ids)[1]:
+            index.add(keys)
+            kinds.add(keys.kind)
+        if index.known.kind == STRING and len(kinds | {STRING}) > 1:
+            raise TypeError("raw ids must be all strings, or all integers of one 64-bit type")
+        return cls._holding(index.known, Table.allocate)
+
+    @classmethod
+    def _holding(cls, keys: Keys, allocate: Allocate) -> "IdMap":
+        def table(array: Array, name: str) -> Table:
+            made = allocate(
+                array.shape, getattr(torch, array.dtype.name), f"the id map's {name}", None
+            )
+            made.raw(made.open())[:] = array.view(np.uint8)
+            return made
+
+        if keys.offsets is None:
+            return _load(keys.kind, table(keys.values, "values"), None)
+        values = table(keys.values[: keys.offsets[-1]], "values")
+        return _load(keys.kind, values, table(keys.offsets, "offsets"))
+
+    def __len__(self) -> int:
+        return self._values.shape[0] if self._offsets is None else self._offsets.shape[0] - 1
+
+    def encode(self, raw_ids: Any, unknown: int | None = None) -> torch.Tensor:
+        """The ids' rows, in the ids' shape and on their device.
+
+        An id that the map lacks raises `KeyError`, unless `unknown` gives its row.
+        """
+        if unknown is not None:
+            unknown = checks.whole_number(unknown, "unknown", -(2**63))
+        shape, chunks = _read(raw_ids)
+        rows, done, missing, first = np.empty(shape, np.int64), 0, 0, ""
+        for keys in chunks:
+            if len(self) and (keys.kind == STRING) != (self._kind == STRING):
+                raise TypeError(f"this map has {self._kind} ids, and was given {keys.kind} ones")
+            found = self._index.find(keys)
+            if len(lacking := np.flatnonzero(found < 0)):
+                first = first or f"{keys.item(lacking[0])!r} at position {done + lacking[0]}"
+                found[lacking], missing = unknown or 0, missing + len(lacking)
+            rows.reshape(-1)[done : done + len(found)] = found
+            done += len(found)
+        if missing and unknown is None:
+            raise KeyError(
+                f"the map lacks {missing:,} of these ids, first {first}; pass unknown= to give "
+                "them a row"
+            )
+        return torch.from_numpy(rows).to(checks.device_of(raw_ids))
+
+    def decode(self, rows: Any) -> Array:
+        """The raw ids of rows, as a NumPy array of int64, uint64 or `str` objects."""
+        wanted = checks.integers(rows, "rows")
+        flat = wanted.reshape(-1)
+        checks.in_range(flat, len(self), "row", None)
+        if self._kind == STRING:
+            found: Array = self._keys.arrow().take(flat).to_numpy(zero_copy_only=False)
+        else:
+            found = self._keys.values[flat].view(self._kind)
+        return found.reshape(wanted.shape)
+
+    @functools.cached_property
+    def _keys(self) -> Keys:
+        if self._offsets is None:
+            return Keys(self._kind, csc.array(self._values))
+        offsets, values = csc.array(self._offsets), self._values.raw(self._values.open())
+        if not csc.are_offsets(offsets, len(values)):
+            raise ValueError(f"{self._offsets.label} are damaged; run `featstore verify`")
+        return Keys(self._kind, values, offsets)
+
+    @functools.cached_property
+    def _index(self) -> Index:
+        """Built in each process at first use, so that no file can hold a damaged one."""
+        return Index(self._keys)
+
+    def _state(self) -> dict[str, Any]:
+        return {"kind": self._kind, "values": self._values, "offsets": self._offsets}
+
+    def __repr__(self) -> str:
+        return f"IdMap({len(self):,} {self._kind} ids)"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load, (self._kind, self._values, self._offsets)
+
+
+_read = raw_ids.read  # the methods have a parameter of that module's name
+
+
+def _load(kind: str, values: Table, offsets: Table | None) -> IdMap:
+    """Stored pickles name this function: keep its place and its arguments."""
+    made = IdMap.__new__(IdMap)
+    made._kind, made._values, made._offsets = kind, values, offsets
+    return made

@@ -1,0 +1,162 @@
+"""A whole dataset, as a known layout describes it, and how it becomes a store."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from featstore.graph import checks, types
+from featstore.graph.graph import Graph
+from featstore.graph.types import EdgeType, NodeType
+from featstore.importers import arrays
+from featstore.importers.arrays import Array
+from featstore.importers.workshop import Workshop
+from featstore.kernels.dtypes import SCALED_TYPES
+from featstore.store.feature_store import FeatureStore, Key
+from featstore.tensor.table import STORED_DTYPES, Table
+
+SPLITS = ("train_ids", "valid_ids", "test_ids")
+
+
+@dataclass
+class Dataset:
+    layout: str
+    tables: dict[Key, Array] = field(default_factory=dict)  # splits are ids or masks
+    edges: dict[EdgeType, Array] = field(default_factory=dict)
+    counts: dict[NodeType, int] = field(default_factory=dict)
+    undirected: bool = False
+    edge_rows: bool = False  # whether a 2 x 2 edge list has an edge in each row
+
+
+def key_of(kind: NodeType | EdgeType, name: str) -> Key:
+    if kind is not None and len(kind) == 3 and isinstance(kind, tuple):
+        return kind, name
+    return name if kind is None else (str(kind), name)
+
+
+def parts_of(key: Key) -> tuple[Any, str]:
+    return (None, key) if isinstance(key, str) else key
+
+
+def assemble(
+    dataset: Dataset, shop: Workshop, undirected: bool | None, storage: str | None
+) -> FeatureStore:
+    store, counts = FeatureStore(), dict(dataset.counts)
+    for key, array in dataset.tables.items():
+        kind, name = parts_of(key)
+        is_of_nodes = name in ("feat", "label") and not isinstance(kind, tuple)
+        if is_of_nodes and counts.setdefault(kind, len(array)) != len(array):
+            raise ValueError(
+                f"{array.name} has {len(array):,} rows, and there are {counts[kind]:,} "
+                f"nodes{types.of(kind)}"
+            )
+    if dataset.edges:
+        edges = {kind: pairs(own, dataset.edge_rows) for kind, own in dataset.edges.items()}
+        for kind, own in edges.items():
+            rows = dataset.tables.get(key_of(kind, "feat" if kind else "edge_feat"))
+            if rows is not None and len(rows) != own.shape[1]:
+                raise ValueError(f"{rows.name} has {len(rows):,} rows, for {own.shape[1]:,} edges")
+            for ids, end in zip(own, types.ends(kind), strict=True):
+                check_nodes(ids, counts.get(end, 2**62), dataset.edges[kind].name, end)
+            shop.read.append(
+                f"{own.shape[1]:,} edges{types.of(kind)} from {dataset.edges[kind].name}"
+            )
+        both_ways = dataset.undirected if undirected is None else undirected
+        counts = dict((graph := build_graph(edges, counts, both_ways, shop))._nodes) | counts
+        store.graph = graph
+    for key, array in dataset.tables.items():
+        kind, name = parts_of(key)
+        if name in SPLITS:
+            store._put(key, node_ids(array, counts.get(kind), repr(key), shop))
+        else:
+            store._put(
+                key,
+                labels(array, repr(key), shop)
+                if name == "label"
+                else table(array, key, storage, shop),
+            )
+        shop.read.append(f"{key!r} from {array.name}")
+    return store
+
+
+def pairs(array: Array, edge_rows: bool) -> Any:
+    """Edges of either orientation, as shape (2, E)."""
+    if len(array.shape) != 2 or 2 not in array.shape:
+        raise ValueError(f"{array.name} must have shape (2, E) or (E, 2), not {array.shape}")
+    if 0 not in array.shape and (array.dtype.is_floating_point or array.dtype == torch.bool):
+        raise TypeError(f"{array.name} must have integer ids, not {array.dtype}")
+    whole = array.whole()
+    return whole.T if len(array) != 2 or (edge_rows and array.shape[1] == 2) else whole
+
+
+def check_nodes(ids: Any, count: int, name: str, kind: NodeType) -> None:
+    wrong, first = 0, ""
+    for start in range(0, len(ids), 1 << 22):
+        part = ids[start : start + (1 << 22)]
+        if part.min() < 0 or int(part.max()) >= count:
+            bad = np.flatnonzero((part < 0) | (part.astype(np.uint64) >= np.uint64(count)))
+            wrong, first = wrong + len(bad), first or f"{part[bad[0]]} at position {start + bad[0]}"
+    if wrong:
+        known = f" for the {count:,} nodes{types.of(kind)}" * (count < 2**62)
+        told = f"{wrong:,} ids are" if wrong > 1 else "1 id is"
+        raise IndexError(f"{name}: {told} out of range{known}, first {first}")
+
+
+def build_graph(
+    edges: dict[EdgeType, Any], counts: dict[NodeType, int], undirected: bool, shop: Workshop
+) -> Graph:
+    with shop.step("sorting edges"):
+        given = counts.get(None) if None in edges else {k: n for k, n in counts.items() if k}
+        graph = Graph._build(types.outward(edges), given, undirected, shop.draft.allocate)
+    shop.read += ["each edge's reverse too, self-loops aside"] * undirected
+    return graph
+
+
+def table(array: Array, key: Key, storage: str | None, shop: Workshop) -> Table:
+    """`storage` is for the features, and for the other matrices of floats that it makes smaller."""
+    if storage and parts_of(key)[1] != "feat":
+        saves = STORED_DTYPES[storage].itemsize < array.dtype.itemsize
+        storage = (
+            storage if array.dtype in SCALED_TYPES and len(array.shape) > 1 and saves else None
+        )
+    return shop.table(array, repr(key), storage)
+
+
+def labels(array: Array, label: str, shop: Workshop) -> Table:
+    """Classes become int64, with -1 for NaN. Other numbers are targets, and stay as they are."""
+    are_classes = not array.dtype.is_complex
+    if array.dtype.is_floating_point:
+        parts = (part.double().nan_to_num(-1, 0.5, 0.5) for part in shop.slices(array))
+        are_classes = all(bool(((own == own.round()) & (own.abs() < 2**53)).all()) for own in parts)
+    dtype, tail = torch.int64 if are_classes else array.dtype, array.shape[1:]
+    spool = shop.spool(label, dtype, () if tail == (1,) else tail)
+    for part in shop.slices(array):
+        spool.add(
+            part.double().nan_to_num(-1) if are_classes and part.is_floating_point() else part
+        )
+    return spool.finish()
+
+
+def node_ids(array: Array, count: int | None, label: str, shop: Workshop) -> Table:
+    """From ids or a mask."""
+    if array.shape[1:] not in ((), (1,)):
+        raise ValueError(f"{array.name} must be ids or a mask, and has the shape {array.shape}")
+    is_mask = array.dtype == torch.bool
+    if is_mask and count not in (None, len(array)):
+        raise ValueError(f"{array.name} is a mask of {len(array):,} elements, for {count:,} nodes")
+
+    def pieces() -> Iterator[Any]:
+        start = 0
+        for part in shop.slices(array):
+            flat, start = checks.on_host(part).reshape(-1), start + len(part)
+            yield (
+                np.flatnonzero(flat) + start - len(part)
+                if is_mask
+                else checks.integers(flat, array.name)
+            )
+
+    made = shop.spool(label, torch.int64).extend(pieces()).finish()
+    check_nodes(arrays.of_table(made).whole(), 2**62 if count is None else count, array.name, None)
+    return made

@@ -1,0 +1,133 @@
+"""Turns a list of edges between raw ids into rows."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from featstore.columns import applying, dialect, values
+from featstore.columns.frames import Frame
+from featstore.columns.transforms import Number
+from featstore.graph import raw_ids
+from featstore.graph.id_index import Index
+from featstore.graph.raw_ids import STRING, Keys
+from featstore.importers import dataset
+from featstore.importers.arrays import Array
+from featstore.importers.nodes import Faults, Nodes
+from featstore.importers.workshop import Workshop
+from featstore.kernels import passes
+
+
+class Piece(NamedTuple):
+    sources: Keys
+    targets: Keys
+    place: Callable[[int], str]
+    features: Any = None
+
+
+def of_array(array: Array, shop: Workshop) -> Iterator[Piece]:
+    pairs, step = dataset.pairs(array, False), shop.chunk_bytes // 16
+    for start in range(0, pairs.shape[1], step):
+        sources, targets = map(raw_ids.from_integers, pairs[:, start : start + step])
+        shop.advance(2 * sources.length * pairs.itemsize)
+        yield Piece(sources, targets, functools.partial(_position, array.name, start))
+
+
+def _position(name: str, start: int, row: int) -> str:
+    return f"{name}, edge {start + row}"
+
+
+def columns_of(frame: Frame, ends: Any) -> list[str]:
+    if ends is not None:
+        if isinstance(ends, str) or len(ends) != 2:
+            raise ValueError(
+                f"ends must name two columns, the sources' and the destinations', not {ends!r}"
+            )
+        return [frame.find(name, "the edges' ends") for name in ends]
+    if (source := frame.first_of(dialect.SOURCES)) and (target := frame.first_of(dialect.TARGETS)):
+        return [source, target]
+    headed = len(frame.unnamed) < len(frame.names)
+    others = ("id", "edge_id", "eid", "index", "unnamed: 0", *(frame.unnamed if headed else ()))
+    names = [name for name in frame.names if name not in others]
+    names = names if len(names) > 1 else frame.names
+    if len(names) < 2:
+        raise ValueError(f"{frame.name} has one column, and edges need two; see --separator")
+    if len(names) > 4 and not headed:
+        raise ValueError(
+            f"{frame.name} has {len(names)} columns, and a list of edges has a row for each edge. "
+            "If it is one, name its ends, as in --ends 1,2."
+        )
+    return names[:2]
+
+
+def of_frame(
+    frame: Frame, ends: Sequence[str], features: Sequence[str], shop: Workshop
+) -> Iterator[Piece]:
+    head, names = frame.head, [frame.find(name, "the edges' features") for name in features]
+    numbers = [Number(name, values.numbers(head, name).shape[1] if head else 1) for name in names]
+    shop.left_out += [
+        f"the column {name!r} of {frame.name}"
+        for name in frame.names
+        if name not in (*ends, *names)
+    ]
+    for chunk, columns, _ in applying.inputs(frame, numbers, (), ends):
+        for name, column in zip(names, columns, strict=True):
+            if (bad := ~(np.abs(column) < 3e38).all(1)).any():
+                raise chunk.error(bad.argmax(), name, "has no value that float32 holds")
+        sources, targets = (values.ids(chunk, name) for name in ends)
+        yield Piece(sources, targets, chunk.place, np.concatenate(columns, 1) if columns else None)
+
+
+class Edges(NamedTuple):
+    pairs: Any  # rows, of shape (2, E)
+    features: Array | None
+    dropped: int
+
+
+def read(pieces: Iterator[Piece], nodes: Nodes, drops: bool, shop: Workshop) -> Edges:
+    """Without a list of nodes, each id that an edge names is one."""
+    grows = nodes.count is None
+    if grows:
+        nodes.index = nodes.index or Index(None, shop.zeros)
+    unknown = Faults(
+        "edge names an unknown node", "edges name unknown nodes", "--drop-unknown", drops
+    )
+    spool, features = shop.spool("edges", passes.id_type(nodes.count or 0), (2,)), None
+    for piece in pieces:
+        if grows:
+            rows = nodes.add(
+                _alternating(*piece[:2]), lambda row, piece=piece: piece.place(row // 2)
+            ).reshape(-1, 2)
+            if len(nodes.index or ()) > passes.MOST_ITEMS:
+                raise ValueError(f"more than {passes.MOST_ITEMS:,} nodes need a list, as --nodes")
+        else:
+            rows = np.stack([nodes.find(keys) for keys in piece[:2]], 1)
+        kept: Any = slice(None)
+        if rows.min() < 0:
+            kept = (rows >= 0).all(1)
+            unknown.add(
+                ~kept, piece.place, lambda row, p=piece, r=rows: p[int(r[row, 0] >= 0)].item(row)
+            )
+        spool.add(rows[kept])
+        if piece.features is not None:
+            features = features or shop.spool("edge_feat", torch.float32, piece.features.shape[1:])
+            features.add(piece.features[kept])
+    unknown.settle(shop)
+    if grows:
+        nodes.count = len(nodes.index or ())
+    return Edges(spool.array().whole().T, features.array() if features else None, unknown.count)
+
+
+def _alternating(sources: Keys, targets: Keys) -> Keys:
+    """So that nodes are numbered in the order of the file, however it is cut into chunks."""
+    for kind in dict.fromkeys(
+        [sources.kind, targets.kind] if STRING not in (sources.kind, targets.kind) else []
+    ):
+        (first, unfit), (second, other) = sources.as_kind(kind), targets.as_kind(kind)
+        if unfit is None and other is None:
+            return Keys(kind, np.stack([first.values, second.values], 1).reshape(-1))
+    both = pa.concat_arrays([own.as_kind(STRING)[0].arrow() for own in (sources, targets)])
+    return raw_ids.from_arrow(both.take(np.arange(len(both)).reshape(2, -1).T.reshape(-1)))

@@ -1,0 +1,121 @@
+"""GraphBolt's OnDiskDataset: metadata.yaml, and the files that it names."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import yaml
+
+from featstore.importers import arrays, files, ogb, pickles
+from featstore.importers import dataset as assembly
+from featstore.importers.arrays import Array
+from featstore.importers.dataset import SPLITS, Dataset, key_of
+from featstore.importers.workshop import Workshop
+
+_SETS = dict(zip(("train_set", "validation_set", "test_set"), SPLITS, strict=True))
+_MOST_BYTES = 4 << 20
+
+
+def matches(folder: Path) -> bool:
+    return (folder / "metadata.yaml").is_file()
+
+
+def read(folder: Path, shop: Workshop, split: object, trusted: bool) -> Dataset:
+    path = folder / "metadata.yaml"
+    if path.stat().st_size > _MOST_BYTES:
+        raise ValueError(f"{path} is larger than the limit of {_MOST_BYTES >> 20} MiB")
+    try:
+        return _Reader(folder, shop, trusted).read(yaml.safe_load(path.read_bytes()), split)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ValueError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
+    except KeyError as error:
+        raise ValueError(f"{path} lacks the field {error}") from None
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not laid out as GraphBolt's metadata is: {error}") from None
+
+
+class _Reader:
+    def __init__(self, folder: Path, shop: Workshop, trusted: bool) -> None:
+        self._folder, self._shop, self._trusted = folder, shop, trusted
+        self._dataset = Dataset("GraphBolt's layout")
+
+    def read(self, metadata: Any, split: object) -> Dataset:
+        dataset = self._dataset
+        if "graph_topology" in metadata and "graph" not in metadata:
+            raise ValueError(
+                f"{self._folder} is GraphBolt's preprocessed copy; import its original"
+            )
+        graph = metadata["graph"]
+        dataset.counts = {own.get("type"): int(own["num"]) for own in graph["nodes"]}
+        for own in graph["edges"]:
+            array = self._array(own)
+            if own["format"] == "csv":
+                array = arrays.of_memory(array.whole().T, array.name)
+            dataset.edges[self._kind(own)] = array
+        for own in [*(metadata.get("feature_data") or ()), *(graph.get("feature_data") or ())]:
+            kind, name = self._kind(own), str(own["name"])
+            if own["domain"] not in ("node", "edge"):
+                self._shop.left_out.append(f"the feature {name!r} of the whole graph")
+                continue
+            name = f"edge_{name}" if kind is None and own["domain"] == "edge" else name
+            dataset.tables[key_of(kind, name)] = self._array(own)
+        tasks = metadata.get("tasks") or []
+        names = [str(own.get("name", index)) for index, own in enumerate(tasks)]
+        if split is not None and str(split) not in names:
+            raise ValueError(f"{self._folder} has the tasks {names}, and not {split!r}")
+        for index, task in enumerate(tasks):
+            if index == (0 if split is None else names.index(str(split))):
+                self._read_task(task)
+            else:
+                self._shop.left_out.append(f"the task {names[index]!r}; see --split")
+        return dataset
+
+    def _kind(self, entry: Any) -> Any:
+        kind = entry.get("type")
+        return (
+            ogb.triple(kind, ":", self._folder / "metadata.yaml") if kind and ":" in kind else kind
+        )
+
+    def _array(self, entry: Any) -> Array:
+        if os.path.isabs(entry["path"]) or os.path.normpath(entry["path"]).startswith("../"):
+            raise ValueError(f"the path {entry['path']!r} leaves the folder {self._folder}")
+        path = self._folder / entry["path"]
+        if entry["format"] == "csv":
+            return files.matrix(path, torch.int64, self._shop)
+        if entry["format"] == "torch":
+            return arrays.of_memory(pickles.load(path, self._trusted), str(path))
+        return arrays.of_npy(path, self._shop)
+
+    def _read_task(self, task: Any) -> None:
+        """Labels stand beside the seeds of each set, and become one table for each node type."""
+        dataset, shop = self._dataset, self._shop
+        labels: dict[Any, list[tuple[Array, Array]]] = {}
+        for field, role in _SETS.items():
+            for entry in task.get(field) or ():
+                kind, found = self._kind(entry), {own["name"]: own for own in entry["data"]}
+                named = found.pop("seeds", None) or found.pop("seed_nodes", None)
+                seeds = named and self._array(named)
+                if seeds is None or len(seeds.shape) != 1 or kind not in dataset.counts:
+                    shop.left_out.append(
+                        f"the {field} of {kind or 'the graph'}, which is not of nodes"
+                    )
+                    continue
+                dataset.tables[key_of(kind, role)] = seeds
+                if "labels" in found and key_of(kind, "label") not in dataset.tables:
+                    labels.setdefault(kind, []).append((seeds, self._array(found["labels"])))
+                shop.left_out += [own["path"] for name, own in found.items() if name != "labels"]
+        for kind, sets in labels.items():
+            shape = (dataset.counts[kind], *sets[0][1].shape[1:])
+            made = arrays.of_table(shop.draft.allocate(shape, torch.float64, "the tasks' labels"))
+            rows = made.whole()
+            rows[:] = np.nan
+            for seeds, given in sets:
+                if given.shape != (len(seeds), *shape[1:]):
+                    raise ValueError(
+                        f"{given.name} has the shape {given.shape}, for {len(seeds):,} seeds"
+                    )
+                assembly.check_nodes(seeds.whole(), len(rows), seeds.name, kind)
+                rows[seeds.whole()] = given.whole()
+            dataset.tables[key_of(kind, "label")] = made

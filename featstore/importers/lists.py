@@ -1,0 +1,160 @@
+"""A store from a list of nodes, a list of edges and further tables."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from featstore.columns import applying, dialect, fitting, values
+from featstore.columns.frames import Frame, canonical
+from featstore.graph import raw_ids
+from featstore.graph.id_map import IdMap
+from featstore.importers import dataset, edges, files, refresh, targets
+from featstore.importers.arrays import Array
+from featstore.importers.nodes import Nodes
+from featstore.importers.options import Options
+from featstore.importers.tables import Tables
+from featstore.importers.workshop import Workshop
+from featstore.store.feature_store import FeatureStore
+
+
+class Importer:
+    def __init__(self, shop: Workshop, options: Options, old: FeatureStore | None) -> None:
+        self._shop, self._old, self._given = shop, old, options
+        self._options = options if old is None else options.following(old._extras.recipe)
+        self._store, self._nodes = FeatureStore(), Nodes(shop, old)
+        self._tables = Tables(self._store, self._nodes, self._options, shop)
+
+    def run(self, nodes: Any, edge_list: Any, tables: Mapping[str, Any]) -> FeatureStore:
+        store, shop = self._store, self._shop
+        found = None if nodes is None else self._open(nodes, "nodes")
+        if isinstance(found, Frame):
+            self._read_nodes(found)
+        opened = {name: self._open(given, name) for name, given in tables.items()}
+        if not isinstance(found, Frame):
+            given = {"label": self._given.label, "split": self._given.split}
+            if named := [name for name, own in (given | self._given.wishes.given()).items() if own]:
+                raise ValueError(f"{named[0]} needs --nodes with columns: text, Parquet or a frame")
+            if found is not None and "feat" in opened:
+                raise ValueError(f"{found.name} becomes 'feat', so no other table can")
+            opened = opened if found is None else {"feat": found, **opened}
+            self._count_from(opened.get("feat", opened.get("label")))
+        joined = None if edge_list is None else self._read_edges(self._open(edge_list, "edges"))
+        for name, table in opened.items():
+            self._tables.read(name, table, joined)
+        if self._nodes.index is not None:
+            store.ids = IdMap._holding(self._nodes.index.known, shop.draft.allocate)
+        if self._old is not None:
+            refresh.carry_over(self._old, store, shop)
+        recipe = replace(self._options, id=self._nodes.column or self._options.id).recipe()
+        store._extras = store._extras._replace(recipe=recipe)
+        return store
+
+    def _open(self, given: Any, name: str) -> Array | Frame:
+        options = self._options
+        array = files.array_of(given, name, self._shop, options.raw, options.trust_pickle)
+        wanted = [*options.names(), self._nodes.column or "id"]
+        return files.frame_of(given, name, self._shop, wanted) if array is None else array
+
+    def _count_from(self, first: Array | Frame | None) -> None:
+        """With no list of nodes, the features or the labels tell which nodes there are."""
+        if isinstance(first, Frame):
+            self._number(first, targets.COLUMNS if len(first.names) > 1 else first.names)
+        elif self._given.id:
+            raise ValueError("id needs nodes with columns: text, Parquet or a frame")
+        elif first is not None:
+            self._nodes.by_position(len(first))
+            self._shop.read.append(f"{len(first):,} nodes, numbered by row, from {first.name}")
+
+    def _number(self, frame: Frame, taken: Collection[str | None]) -> Frame:
+        nodes, given = self._nodes, self._options.id
+        column = _likely_ids(frame, taken) if given is None else given and frame.find(given, "ids")
+        with self._shop.step("nodes"):
+            if column:
+                frame = nodes.number(frame, column, self._options.drop_duplicates)
+            else:
+                nodes.by_position(frame.count())
+        if not nodes.listed:
+            raise ValueError(f"{frame.name} has no rows")
+        how = f"with the ids in the column {column!r}" if column else "numbered by row"
+        self._shop.read.append(f"{nodes.listed:,} nodes, {how}, from {frame.name}")
+        return frame
+
+    def _read_nodes(self, listed: Frame) -> None:
+        options, shop, nodes = self._options, self._shop, self._nodes
+        fitted = None if self._old is None else self._old.transforms
+        if fitted is not None and (given := list(options.wishes.given())):
+            raise ValueError(f"--like reuses the old transforms, so {given[0]} cannot be given")
+        named = {*map(canonical, options.wishes.names()), *(fitted._inputs() if fitted else ())}
+
+        def column(given: Any, usual: Collection[str], role: str) -> Any:
+            if given is None:
+                return listed.first_of([name for name in usual if name not in named])
+            return listed.find(given, role) if given else None
+
+        label = column(options.label, targets.COLUMNS, "labels")
+        split = column(options.split, ["split"], "the split")
+        frame = self._number(listed, {label, split, *named})
+        with shop.step("labels"):
+            if label:
+                labels = targets.Labels(frame, label, self._store, nodes, shop)
+                labels.put(nodes.in_order(map(labels.read, frame.chunks([label]))), False)
+            if split:
+                targets.read_split(frame, split, self._store, nodes, shop)
+        taken = {nodes.column, label, split}
+        with shop.step("features"):
+            if fitted is None:
+                fitted = fitting.fit(frame, options.wishes, taken, shop.draft.allocate, shop.zeros)
+            for name, empty in fitted._outputs().items():
+                pieces = nodes.in_order(made[name] for _, made in applying.pieces(fitted, frame))
+                dtype = torch.from_numpy(empty).dtype
+                self._tables.put(name, nodes.place(name, dtype, empty.shape[1:], pieces))
+                shop.read.append(f"{name!r} from its columns")
+        self._store.transforms = fitted if fitted._outputs() else None
+        used = {*fitted._inputs(), *taken, *named}
+        for name in (name for name in frame.names if name not in used):
+            why = fitting.why_unused(frame, name) or "is not among the features"
+            shop.left_out.append(f"the column {name!r} of {frame.name}, which {why}")
+        shop.left_out += listed.notes
+
+    def _read_edges(self, given: Array | Frame) -> edges.Edges:
+        options, shop, how = self._options, self._shop, ""
+        if isinstance(given, Frame):
+            ends = edges.columns_of(given, options.ends)
+            pieces = edges.of_frame(given, ends, options.edge_features or (), shop)
+            how = f", from {ends[0]!r} to {ends[1]!r},"
+        elif options.edge_features:
+            raise ValueError(f"{given.name} has no columns for edge_features; use --table")
+        else:
+            pieces = edges.of_array(given, shop)
+        with shop.step("edges"):
+            found = edges.read(pieces, self._nodes, options.drop_unknown, shop)
+        shop.read.append(f"{found.pairs.shape[1]:,} edges{how} from {given.name}")
+        self._store.graph = dataset.build_graph(
+            {None: found.pairs}, {None: self._nodes.count or 0}, bool(options.undirected), shop
+        )
+        if found.features is not None:
+            self._tables.put("edge_feat", found.features)
+        shop.left_out += given.notes if isinstance(given, Frame) else []
+        return found
+
+
+def _likely_ids(frame: Frame, taken: Collection[str | None]) -> str | None:
+    """The column that is named so; or else the first, if it has distinct integers or words."""
+    if named := frame.first_of(dialect.IDS):
+        return named
+    is_index = frame.names[0] in frame.unnamed and len(frame.unnamed) < len(frame.names)
+    head = frame.head
+    for name in frame.names[: 1 + is_index][::-1]:  # pandas writes its own index first
+        if head is None or name in taken:
+            continue
+        try:
+            keys = values.ids(head, name)
+        except ValueError:
+            continue
+        if keys.kind == raw_ids.STRING and values.has_fractions(head, name):
+            continue
+        if len(keys.arrow().unique()) >= 0.9 * keys.length or name.endswith("_id"):
+            return name
+    return None

@@ -1,0 +1,171 @@
+"""Numbers the nodes of a list, and puts what belongs to them in their rows."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+import torch
+
+from featstore.columns import values
+from featstore.columns.frames import Frame, Kept
+from featstore.graph.id_index import Index
+from featstore.graph.raw_ids import STRING, Keys
+from featstore.importers import arrays
+from featstore.importers.arrays import Array
+from featstore.importers.workshop import Workshop
+from featstore.store.feature_store import FeatureStore
+
+Pieces = Iterator[tuple[Any, Any]]  # rows, and their values
+
+
+class Faults:
+    """Counts rows of one wrong kind, to report them all at once."""
+
+    def __init__(self, one: str, several: str, option: str, drops: bool) -> None:
+        self._words, self._option, self._drops = (one, several), option, drops
+        self.count, self._first = 0, ""
+
+    def add(self, wrong: Any, place: Any, name: Any) -> None:
+        """`place` and `name` tell where a row of the mask is, and its id."""
+        if wrong.any():
+            row = int(wrong.argmax())
+            self._first = self._first or f"{name(row)!r} at {place(row)}"
+            self.count += int(wrong.sum())
+
+    def settle(self, shop: Workshop) -> None:
+        if self.count:
+            text = f"{self.count:,} {self._words[self.count > 1]}, first {self._first}"
+            if not self._drops:
+                raise ValueError(f"{text}. To leave them out, pass {self._option}.")
+            shop.left_out.append(text)
+
+
+class Nodes:
+    """The new store's nodes.
+
+    Attributes:
+        old: The store to refresh.
+        index: Of raw ids; None if nodes go by their row numbers.
+        count: Of nodes; None while only edges can tell.
+        listed: The rows of the list, which is `frame`, with its ids in `column`.
+    """
+
+    def __init__(self, shop: Workshop, old: FeatureStore | None) -> None:
+        self._shop, self.old = shop, old
+        self.index = None if old is None else Index(old.ids._keys, shop.zeros)
+        self.count: int | None = None
+        self.old_count = 0 if old is None else len(old.ids)
+        self.listed = 0
+        self.frame: Frame | None = None
+        self.column: str | None = None
+        self._rows: Any = None  # of each listed node, or -1; None if they are 0, 1, ...
+
+    def by_position(self, count: int) -> None:
+        if self.old is not None:
+            raise ValueError("--like needs a list of nodes with a column of ids")
+        self.count = self.listed = count
+
+    def number(self, frame: Frame, column: str, drops: bool) -> Frame:
+        """Give rows to the frame's ids. Return the frame without its duplicates."""
+        index = self.index = self.index or Index(None, self._shop.zeros)
+        self.frame, self.column = frame, column
+        twice = Faults("node repeats an id", "nodes repeat an id", "--drop-duplicates", drops)
+        spool, seen = self._shop.spool("rows", torch.int64), self._shop.zeros(self.old_count + 1)
+        for chunk in frame.chunks([column]):
+            keys, before = values.ids(chunk, column), len(index)
+            rows = self.add(keys, chunk.place)
+            if len(index) - before < len(rows):
+                old = np.minimum(rows, self.old_count)
+                repeated = np.ones(len(rows), bool)
+                repeated[np.unique(rows, return_index=True)[1]] = False
+                repeated |= np.where(rows < self.old_count, seen[old] > 0, rows < before)
+                seen[old], rows[repeated] = 1, -1
+                twice.add(repeated, chunk.place, keys.item)
+            spool.add(rows)
+        twice.settle(self._shop)
+        self.count, self.listed = len(index), spool.length
+        if absent := self.old_count - np.count_nonzero(seen[:-1]):
+            self._shop.read.append(
+                f"{absent:,} nodes from the old store alone, with their old values"
+            )
+        if self.old is None and not twice.count:
+            return frame
+        self._rows = spool.array().whole()
+        return (
+            Kept(frame, lambda start, stop: self._rows[start:stop] >= 0) if twice.count else frame
+        )
+
+    def add(self, keys: Keys, place: Any) -> Any:
+        assert self.index is not None
+        if keys.kind == STRING != self.index.known.kind:
+            unfit = keys.as_kind("int64")[1]
+            if unfit is not None and (len(self.index) or unfit.mean() < 0.5):
+                row = int(unfit.argmax())
+                self._shop.read.append(f"all ids as text, for {keys.item(row)!r} at {place(row)}")
+        return self.index.add(keys)
+
+    def find(self, keys: Keys) -> Any:
+        """Rows, with -1 for unknown ids."""
+        if self.index is not None:
+            return self.index.find(keys)
+        numbers, unfit = keys.as_kind("int64")
+        known = (numbers.values >= 0) & (numbers.values < (self.count or 0))
+        return np.where(known if unfit is None else known & ~unfit, numbers.values, -1)
+
+    def in_order(self, pieces: Iterable[Any], with_duplicates: bool = False) -> Pieces:
+        """Pair values that follow the list with their rows."""
+        start, pending = 0, np.empty(0, np.int64)
+        for piece in pieces:
+            if self._rows is None:
+                yield np.arange(start, start := start + len(piece)), piece
+            elif with_duplicates:
+                rows = self._rows[start : (start := start + len(piece))]
+                yield rows[rows >= 0], piece[rows >= 0]
+            else:
+                while len(pending) < len(piece):
+                    rows = self._rows[start : (start := start + len(piece))]
+                    if not len(rows):
+                        raise ValueError("the list of nodes has changed while it was read")
+                    pending = np.r_[pending, rows[rows >= 0]]
+                yield pending[: len(piece)], piece
+                pending = pending[len(piece) :]
+
+    def place(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        tail: tuple[int, ...],
+        pieces: Pieces,
+        none: float | None = None,
+        joined: bool = False,
+    ) -> Array:
+        """A row for every node. One that the pieces lack keeps its old row, or gets `none`.
+
+        If `joined`, the pieces come in an order of their own.
+        """
+        shop, old = self._shop, None if self.old is None else self.old.get(name)
+        if self._rows is None and not joined and self.old is None:
+            return shop.spool(name, dtype, tail).extend(piece for _, piece in pieces).array()
+        assert self.count is not None
+        table = shop.draft.allocate((self.count, *tail), dtype, name)
+        target, filled = table.tensor(table.open()), shop.zeros(self.count)
+        if none is not None:
+            target.fill_(none)
+        if old is not None and old.shape == (self.old_count, *tail):
+            filled[: self.old_count], start = 1, 0
+            for part in shop.slices(arrays.of_memory(old, name)):
+                if none is not None and target.is_floating_point() and not part.is_floating_point():
+                    part = part.double().masked_fill(part == -1, none)
+                target[start : (start := start + len(part))] = part
+        for rows, piece in pieces:
+            if len(rows) and table.nbytes:  # as bytes, since torch cannot index every type
+                raw = torch.as_tensor(piece).to(dtype).reshape(len(rows), -1).contiguous()
+                table.raw(table.open()).reshape(self.count, -1)[rows] = (
+                    raw.view(-1).view(torch.uint8).numpy().reshape(len(rows), -1)
+                )
+            filled[rows] = 1
+        if none is None and (missing := self.count - np.count_nonzero(filled)):
+            row = int(filled.argmin())
+            first = row if self.index is None else self.index.known.item(row)
+            raise ValueError(f"{name!r} has no row for {missing:,} of the nodes, first {first!r}")
+        return arrays.of_table(table)

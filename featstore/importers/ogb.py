@@ -1,0 +1,158 @@
+"""The layouts of the Open Graph Benchmark: csv and npz, plain and typed."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from featstore.columns.frames import Reading
+from featstore.columns.text import Text
+from featstore.importers import arrays, files, named, pickles
+from featstore.importers.arrays import Array
+from featstore.importers.dataset import SPLITS, Dataset, key_of
+from featstore.importers.workshop import Workshop
+
+_MARKS = ("edge.csv", "edge.csv.gz", "triplet-type-list.csv.gz", "data.npz", "edge_index_dict.npz")
+# OGB's own reader adds reverse edges to these, which go by their names and their counts of nodes.
+_UNDIRECTED = {
+    "products": 2_449_029,
+    "proteins": 132_534,
+    "ppa": 576_289,
+    "collab": 235_868,
+    "ddi": 4_267,
+}
+_NAMES = {"node-feat": "feat", "node_feat": "feat", "node-label": "label", "node_label": "label"}
+_NAMES |= {"edge-feat": "edge_feat"}
+
+
+def matches(folder: Path) -> bool:
+    return any((folder / "raw" / name).exists() for name in _MARKS)
+
+
+def read(folder: Path, shop: Workshop, split: object, trusted: bool) -> Dataset:
+    raw = folder / "raw"
+    dataset = Dataset("OGB's layout")
+    if (raw / "data.npz").exists() or (raw / "edge_index_dict.npz").exists():
+        _read_npz(dataset, raw, shop)
+    else:
+        dataset.edge_rows = True
+        _read_csv(dataset, raw, shop)
+    words = folder.resolve().name.lower().replace("-", "_").split("_")
+    dataset.undirected = None in dataset.edges and any(
+        name == words[-1] or dataset.counts.get(None) == count
+        for name, count in _UNDIRECTED.items()
+    )
+    _read_split(dataset, folder / "split", shop, split, trusted)
+    return dataset
+
+
+def _text_files(folder: Path) -> dict[str, Path]:
+    paths = sorted([*folder.glob("*.csv"), *folder.glob("*.csv.gz")])
+    return {path.name.partition(".")[0]: path for path in paths}
+
+
+def _put(dataset: Dataset, kind: Any, name: str, array: Array) -> None:
+    name = _NAMES.get(name, name)
+    dataset.tables[key_of(kind, "feat" if kind and name == "edge_feat" else name)] = array
+
+
+def _read_csv(dataset: Dataset, raw: Path, shop: Workshop) -> None:
+    folders: list[tuple[Any, Path]] = [(None, raw)]
+    if counts := _text_files(raw).get("num-node-dict"):
+        head = Text(counts, Reading(separator=",", header=True)).head
+        if head is None or len(head.table) != 1:
+            raise ValueError(f"{counts} must tell of one graph, as a store has one")
+        kinds = Text(counts, Reading(separator=",", header=False)).head
+        assert kinds is not None
+        dataset.counts = {own[0].as_py(): int(own[1].as_py()) for own in kinds.table.columns}
+        folders = [(triple(own.name, "___", own), own) for own in sorted(raw.glob("relations/*/"))]
+        folders += [(own.name, own) for own in sorted(raw.glob("node-*/*/"))]
+    for kind, folder in folders:
+        found = _text_files(folder)
+        if path := found.pop("num-node-list", None):
+            dataset.counts[None] = named.single(files.matrix(path, torch.int64, shop))
+        if not isinstance(kind, str):
+            edges = dataset.edges[kind] = files.matrix(
+                found.pop("edge", folder / "edge.csv.gz"), torch.int64, shop
+            )
+            path = found.pop("num-edge-list", None)
+            if path and (count := named.single(files.matrix(path, torch.int64, shop))) != len(
+                edges
+            ):
+                raise ValueError(
+                    f"{edges.name} has {len(edges):,} edges, and {path} says {count:,}"
+                )
+        for name, path in found.items():
+            if name.startswith(("node", "edge", "species")):
+                _put(
+                    dataset,
+                    kind,
+                    name,
+                    files.matrix(path, torch.float32 if "feat" in name else None, shop),
+                )
+            else:
+                shop.left_out.append(str(path))
+
+
+def triple(name: str, mark: str, where: object) -> tuple[str, str, str]:
+    parts = name.split(mark)
+    if len(parts) != 3 or not all(parts):
+        raise ValueError(f"{where}: {name!r} is not source{mark}relation{mark}destination")
+    return parts[0], parts[1], parts[2]
+
+
+def _read_npz(dataset: Dataset, raw: Path, shop: Workshop) -> None:
+    typed = not (raw / "data.npz").exists()
+    for path in sorted(raw.glob("*.npz")):
+        for key, array in arrays.of_npz(path, shop).items():
+            name = path.stem.removesuffix("_dict") if typed else key.removesuffix("_list")
+            kind: Any = None if not typed else triple(key, "___", path) if "___" in key else key
+            if not isinstance(array, Array) or not array.shape or name.startswith("graph"):
+                shop.left_out.append(f"{path}:{key}")
+            elif name == "edge_index":
+                dataset.edges[kind] = array
+            elif name == "num_nodes":
+                dataset.counts[kind] = named.single(array)
+            elif name != "num_edges":
+                _put(dataset, kind, name, array)
+
+
+def _read_split(
+    dataset: Dataset, folder: Path, shop: Workshop, split: object, trusted: bool
+) -> None:
+    choices = sorted(own.name for own in folder.glob("*/") if own.is_dir())
+    if split is not None and str(split) not in choices:
+        raise ValueError(f"{folder} has the splits {choices}, and not {split!r}")
+    if not choices:
+        return
+    chosen = folder / (choices[0] if split is None else str(split))
+    shop.left_out += [f"the split {own!r}; see --split" for own in choices if own != chosen.name]
+    if (chosen / "split_dict.pt").exists():
+        return add_splits(dataset, None, chosen / "split_dict.pt", shop, trusted)
+    shop.left_out += [f"{path}, a split of edges" for path in sorted(chosen.glob("*.pt"))]
+    for kind, own in [(None, chosen), *((own.name, own) for own in sorted(chosen.glob("*/")))]:
+        for name, path in _text_files(own).items():
+            if f"{name}_ids" in SPLITS:
+                array = files.matrix(path, torch.int64, shop)
+                dataset.tables[key_of(kind, f"{name}_ids")] = (
+                    array if len(array) else replace(array, shape=(0,))
+                )
+
+
+def add_splits(
+    dataset: Dataset, kind: str | None, path: Path, shop: Workshop, trusted: bool
+) -> None:
+    """From a dict of ids, or of dicts of them by node type."""
+    found = pickles.load(path, trusted)
+    if not isinstance(found, dict):
+        raise ValueError(f"{path} must hold a dict of splits")
+    for name, given in found.items():
+        role = (
+            "test" if name == "test-whole" and "test" not in found else str(name).replace("-", "_")
+        )
+        for own, ids in given.items() if isinstance(given, dict) else [(kind, given)]:
+            if own == kind or own in dataset.counts:
+                dataset.tables[key_of(own, f"{role}_ids")] = arrays.of_memory(ids, f"{path}:{name}")
+            else:
+                shop.left_out.append(f"{path}:{name}:{own}")

@@ -1,0 +1,57 @@
+"""What a refreshed store takes over from the old one."""
+
+import torch
+
+from featstore.graph import csc
+from featstore.graph.graph import Graph
+from featstore.graph.id_map import IdMap
+from featstore.importers import arrays
+from featstore.importers.dataset import SPLITS
+from featstore.importers.workshop import Workshop
+from featstore.store.feature_store import FeatureStore
+
+
+def check(old: FeatureStore, path: object) -> None:
+    if not isinstance(old.ids, IdMap) or (old.graph is not None and None not in old.graph._nodes):
+        raise ValueError(f"--like needs a store with raw ids and no types, and {path} is not one")
+
+
+def carry_over(old: FeatureStore, store: FeatureStore, shop: Workshop) -> None:
+    """Link what has not been given anew. A table that no longer fits is an error, not a loss."""
+    before, count = len(old.ids), len(store.ids)
+    shop.read.append(f"{count - before:,} nodes that are new, after the old store's {before:,}")
+    edges = None if store.graph is None or old.graph is None else old.graph._edges[None].id_count
+    for key, view in old.items():
+        if key in store:
+            continue
+        table, is_of_nodes = view._table, len(view) == before and key not in SPLITS
+        if key == "label" and is_of_nodes and count > before:
+            spool = shop.spool(repr(key), view.dtype, tuple(view.shape[1:]))
+            spool.extend(shop.slices(arrays.of_memory(view, "label")))
+            spool.add(
+                torch.full(
+                    (count - before, *view.shape[1:]),
+                    torch.nan if view.dtype.is_floating_point else -1,
+                )
+            )
+            table = spool.finish()
+        elif (is_of_nodes and count > before) or (
+            not is_of_nodes and key not in SPLITS and len(view) == edges
+        ):
+            what = "nodes" if is_of_nodes else "edges"
+            raise ValueError(
+                f"the old {key!r} has no rows for the new {what}; give it as --table {key}=FILE"
+            )
+        store._put(key, table)
+        shop.read.append(f"{key!r} from the old store")
+    if store.graph is None and old.graph is not None:
+        own = old.graph._edges[None]
+        if count > before:
+            indptr = shop.draft.allocate((count + 1,), torch.int64, own.indptr.label)
+            csc.array(indptr)[:] = own.indices.shape[0]
+            csc.array(indptr)[: own.indptr.shape[0]] = csc.array(own.indptr)
+            own = own._replace(indptr=indptr)
+        store.graph = Graph._of({None: count}, {None: own}, {})
+        shop.read.append("the graph from the old store")
+    store.transforms = store.transforms or old.transforms
+    store.class_names = store.class_names or old.class_names

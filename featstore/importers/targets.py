@@ -1,0 +1,115 @@
+"""Labels and splits, from columns of a list of nodes."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+
+from featstore.columns import dialect, spelling, values
+from featstore.columns.frames import Chunk, Frame, is_text
+from featstore.graph import raw_ids
+from featstore.graph.id_index import Index
+from featstore.importers import dataset
+from featstore.importers.nodes import Nodes, Pieces
+from featstore.importers.workshop import Workshop
+from featstore.store.feature_store import FeatureStore
+
+COLUMNS = (*dialect.LABELS, "target")
+_MOST_CLASSES = 1_000_000
+_ROLES = {"train": 1, "training": 1, "val": 2, "valid": 2, "validation": 2, "dev": 2, "test": 3}
+_ROLES |= dict.fromkeys(spelling.MISSING, 0)
+
+
+class Labels:
+    """Text gives classes in alphabetical order, after those that the old store has."""
+
+    def __init__(
+        self, frame: Frame, column: str, store: FeatureStore, nodes: Nodes, shop: Workshop
+    ) -> None:
+        self._column, self._store, self._nodes, self._shop = column, store, nodes, shop
+        self._classes: Index | None = None
+        self._tail: tuple[int, ...] = ()
+        known = [] if nodes.old is None else list(nodes.old.class_names or ())
+        if not (known or _is_text(frame, column)):
+            width = values.numbers(frame.head, column).shape[1] if frame.head else 1
+            self._tail = (width,) * (width > 1)
+            return
+        if nodes.old is not None and "label" in nodes.old and not known:
+            raise ValueError(
+                f"{frame.name}: column {column!r} has text, and old labels are numbers"
+            )
+        found = _index_of([])
+        for chunk in frame.chunks([column]):
+            found.add(raw_ids.from_arrow(values.categories(chunk, column).drop_null()))
+            if len(found) > _MOST_CLASSES:
+                raise ValueError(f"{frame.name}: {column!r} has over {_MOST_CLASSES:,} classes")
+        store.class_names = known + sorted(set(found.known.arrow().to_pylist()) - set(known))
+        self._classes = _index_of(store.class_names)
+
+    def read(self, chunk: Chunk) -> Any:
+        if self._classes is None:
+            width = math.prod(self._tail)
+            return values.numbers(chunk, self._column, width).reshape(-1, *self._tail)
+        names = values.categories(chunk, self._column).fill_null("")
+        return self._classes.find(raw_ids.from_arrow(names))
+
+    def put(self, pieces: Pieces, joined: bool) -> None:
+        shop, label = self._shop, repr("label")
+        array = self._nodes.place("label", torch.float64, self._tail, pieces, np.nan, joined)
+        table = dataset.labels(array, label, shop)
+        if table.dtype == torch.float64:  # targets for regression
+            table = shop.spool(label, torch.float32, self._tail).extend(shop.slices(array)).finish()
+        self._store._put("label", table)
+        shop.read.append(f"{label} from the column {self._column!r}")
+
+
+def _index_of(names: list[str]) -> Index:
+    return Index(raw_ids.from_arrow(pa.array(names, pa.string())))
+
+
+def _is_text(frame: Frame, column: str) -> bool:
+    """By the first rows that have a label."""
+    for chunk in frame.chunks([column]):
+        if not is_text(chunk.column(column)):
+            if chunk.column(column).null_count < len(chunk.table):
+                return False
+            continue
+        cells = values.categories(chunk, column).drop_null().unique()[:1000].to_pylist()
+        if cells := [cell for cell in cells if not spelling.is_missing(cell)]:
+            return not spelling.are_numbers(cells)
+    return False
+
+
+def read_split(
+    frame: Frame, column: str, store: FeatureStore, nodes: Nodes, shop: Workshop
+) -> None:
+    roles, old = shop.zeros(nodes.count or 0), nodes.old
+    words, numbers = pa.array(list(_ROLES), pa.large_string()), np.array(list(_ROLES.values()))
+
+    def pieces() -> Iterator[Any]:
+        for chunk in frame.chunks([column]):
+            given = values.categories(chunk, column).fill_null("")
+            found = pc.index_in(pc.utf8_lower(given), words).fill_null(-1).to_numpy()
+            if (found < 0).any():
+                row = found.argmin()
+                raise chunk.error(
+                    row, column, f"has {given[row].as_py()!r}, and not train, valid or test"
+                )
+            yield numbers[found]
+
+    for role, name in enumerate(dataset.SPLITS, 1):
+        if old is not None and name in old:
+            roles[np.asarray(old[name])] = role
+    for rows, piece in nodes.in_order(pieces()):
+        roles[rows] = piece
+    starts = range(0, len(roles), shop.chunk_bytes)
+    for role, name in enumerate(dataset.SPLITS, 1):
+        ids = (
+            start + np.flatnonzero(roles[start : start + starts.step] == role) for start in starts
+        )
+        store._put(name, shop.spool(repr(name), torch.int64).extend(ids).finish())
+    shop.read.append(f"the split from the column {column!r}")

@@ -1,0 +1,120 @@
+"""What an import works with: files in the new store's folder, a memory limit, and its report."""
+
+import contextlib
+import math
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from featstore.columns.frames import Reading
+from featstore.importers.arrays import Array, of_table
+from featstore.store import array_files
+from featstore.store.array_files import HEADER_BYTES
+from featstore.store.saving import Draft
+from featstore.tensor import storage as compact
+from featstore.tensor.table import Table
+
+LEAST_MEMORY = 32 << 20
+
+
+class Workshop:
+    """Large arrays are mapped files, whose pages the kernel can drop."""
+
+    def __init__(self, draft: Draft, memory: int, reading: Reading, quiet: bool) -> None:
+        self.draft, self._memory, self._quiet = draft, memory, quiet
+        # A chunk of short fields grows many times as it is parsed and converted.
+        self.chunk_bytes = min(8 << 20, memory // 128)
+        self.reading = replace(reading, chunk_bytes=self.chunk_bytes, advance=self.advance)
+        self.read: list[str] = []
+        self.left_out: list[str] = []
+        self._bar: Any = None
+
+    @contextlib.contextmanager
+    def step(self, title: str, nbytes: int | None = None) -> Iterator[None]:
+        """Show progress: at once on a terminal, and now and then in a log."""
+        pace = {"delay": 0.2} if sys.stderr.isatty() else {"delay": 10, "mininterval": 10}
+        outer = self._bar
+        try:
+            with tqdm(
+                desc=title,
+                total=nbytes,
+                unit="B",
+                unit_scale=True,
+                leave=False,
+                disable=self._quiet,
+                **pace,
+            ) as self._bar:
+                yield
+        finally:
+            self._bar = outer
+
+    def advance(self, nbytes: int) -> None:
+        if (bar := self._bar) is not None:
+            bar.update(nbytes)
+
+    def zeros(self, nbytes: int) -> Any:
+        if nbytes <= self._memory // 16:
+            return np.zeros(nbytes, np.uint8)
+        table = self.draft.allocate((nbytes,), torch.uint8, "scratch")
+        return table.raw(table.open())
+
+    def spool(self, label: str, dtype: torch.dtype, tail: tuple[int, ...] = ()) -> "Spool":
+        return Spool(self.draft, label, dtype, tail)
+
+    def slices(self, array: Array) -> Iterator[torch.Tensor]:
+        step = max(1, self.chunk_bytes // max(1, array.row_bytes))
+        for start in range(0, len(array), step):
+            yield array[start : start + step]
+
+    def table(self, array: Array, label: str, storage: str | None = None) -> Table:
+        """An array as one of the new store's files."""
+        if not compact.is_needed(storage, array.dtype) and array.table is not None:
+            array.table.label = label
+            return array.table
+        with self.step(label, len(array) * array.row_bytes * (1 + (storage == "int8"))):
+            counted = array.counted(self.advance)
+            if compact.is_needed(storage, array.dtype):
+                return compact.encode(counted, array.dtype, label, storage, self.draft.allocate)
+            return (
+                self.spool(label, array.dtype, array.shape[1:])
+                .extend(self.slices(counted))
+                .finish()
+            )
+
+
+class Spool:
+    """A table whose length is not known until its last row has been added."""
+
+    def __init__(self, draft: Draft, label: str, dtype: torch.dtype, tail: tuple[int, ...]) -> None:
+        self._draft, self._label, self._dtype, self._tail = draft, label, dtype, tail
+        fd, self._path = draft.new_file()
+        self._file, self.length = os.fdopen(fd, "rb+", 0), 0
+        array_files.write_all(fd, bytes(HEADER_BYTES))
+
+    def extend(self, pieces: Iterable[Any]) -> "Spool":
+        for piece in pieces:
+            self.add(piece)
+        return self
+
+    def add(self, rows: Any) -> None:
+        if isinstance(rows, np.ndarray):
+            rows = torch.from_numpy(np.require(rows, array_files.name_of(self._dtype), ("C", "W")))
+        flat = rows.to(self._dtype).reshape(len(rows) * math.prod(self._tail)).contiguous()
+        if len(flat):
+            raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
+            array_files.write_all(self._file.fileno(), raw.numpy().data)
+        self.length += len(rows)
+
+    def finish(self) -> Table:
+        with self._file:
+            fd, shape = os.dup(self._file.fileno()), (self.length, *self._tail)
+        return self._draft.adopt(fd, self._path, shape, self._dtype, self._label)
+
+    def array(self) -> Array:
+        return of_table(self.finish())

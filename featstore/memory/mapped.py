@@ -1,0 +1,106 @@
+"""A file, mapped whole. All processes that map it share the kernel's one copy of its pages."""
+
+import errno
+import functools
+import mmap
+import os
+import stat
+import weakref
+from multiprocessing import reduction
+from typing import Any
+
+from featstore.memory import segment
+from featstore.memory.region import Region
+from featstore.runtime import cgroups
+from featstore.runtime.driver import CudaError
+from featstore.runtime.messages import format_size
+
+_MOST_PINNED = 0.9  # of the memory that is left
+
+
+class MappedFile(Region):
+    """Through multiprocessing it goes as a descriptor, so it outlives its name."""
+
+    shared = True
+
+    def __init__(self, fd: int, path: str, checksum: str | None) -> None:
+        """Take ownership of `fd`. Without a checksum the file is unfinished, and writable."""
+        self.fd, self.path, self.checksum = fd, path, checksum
+        weakref.finalize(self, os.close, fd).atexit = False
+        nbytes = os.fstat(fd).st_size
+        mapping = segment.Mapping(fd, nbytes, writable=checksum is None)
+        super().__init__(mapping.address, nbytes, mapping, writable=checksum is None)
+
+    @classmethod
+    def attach(cls, fd: int, path: str, checksum: str) -> "MappedFile":
+        """Take ownership of `fd`. A process maps and pins a file once."""
+        status = os.fstat(fd)
+        key = status.st_dev, status.st_ino, path, checksum
+        if (known := _attached.get(key)) is None:
+            os.set_inheritable(fd, False)
+            known = _attached[key] = cls(fd, path, checksum)
+        elif fd != known.fd:
+            os.close(fd)
+        return known
+
+    @classmethod
+    def open(cls, path: str, nbytes: int, checksum: str, what: str) -> "MappedFile":
+        fd = open_regular(path, what)
+        if (size := os.fstat(fd).st_size) != nbytes:
+            os.close(fd)
+            raise ValueError(
+                f"{path}, the file of {what}, is {'truncated' if size < nbytes else 'too long'}: "
+                f"it has {size:,} bytes and should have {nbytes:,}"
+            )
+        return cls.attach(fd, path, checksum)
+
+    def attachment(self) -> tuple[Any, ...]:
+        """A function that makes this region from a descriptor, and its other arguments."""
+        return MappedFile.attach, self.path, self.checksum
+
+    @functools.cached_property
+    def on_disk(self) -> bool:  # type: ignore[override]
+        # Pinned pages of files still count as available.
+        pinned = sum(other.nbytes for other in list(_attached.values()) if other._lease)
+        room = _MOST_PINNED * cgroups.memory_available()[0] - pinned
+        if too_large := self.nbytes > room and not self._lease:
+            segment.advise(self.address, self.nbytes, mmap.MADV_RANDOM)
+        return too_large
+
+    def remedy(self) -> str:
+        if self.on_disk:
+            return "Compact storage makes a table smaller."
+        return (
+            "Open the store with writable=True, which loads it into shared memory; or move it to a "
+            "local file system, and raise `ulimit -l`. `featstore doctor` tells more."
+        )
+
+    def _pin(self, device: int) -> None:
+        if self.on_disk:
+            available, bound = cgroups.memory_available()
+            raise CudaError(f"{bound} has {format_size(available)} of memory, so it stays on disk")
+        super()._pin(device)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a mapped file travels only by handle")
+
+
+def open_regular(path: str, what: str) -> int:
+    """A descriptor for reading. A link could lead anywhere, and a pipe would block."""
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC)
+    except OSError as error:
+        if error.errno == errno.ELOOP:
+            raise ValueError(
+                f"{path}, the file of {what}, is a symbolic link, which may leave the store's "
+                "folder; copy the store with `cp -rL`"
+            ) from None
+        raise type(error)(error.errno, f"{error.strerror}: {path}, the file of {what}") from None
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
+        raise ValueError(f"{path}, the file of {what}, is not a regular file")
+    return fd
+
+
+_attached: weakref.WeakValueDictionary[tuple[Any, ...], MappedFile] = weakref.WeakValueDictionary()
+reduction.register(MappedFile, segment.by_handle)

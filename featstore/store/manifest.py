@@ -1,0 +1,196 @@
+"""Reads, checks and writes a store's manifest. docs/format.md specifies it."""
+
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+
+from featstore.graph import raw_ids, types
+from featstore.memory.mapped import open_regular
+from featstore.runtime.messages import format_size
+from featstore.tensor.table import STORED_DTYPES
+
+NAME, DATA = "manifest.json", "featstore-data"
+FORMAT, VERSION = "featstore", 1
+MOST_BYTES = 64 << 20
+FILE_NAME = re.compile(r"[A-Za-z0-9_]*-([0-9a-f]{32})\.npy")
+
+Manifest = dict[str, Any]
+
+# In a schema, a tuple lists choices, a list has any number of its item, and a pattern is a string.
+# Fields that a schema does not name are ignored, so that later releases can add some.
+_TEXT = re.compile(".+", re.DOTALL)
+_TRIPLE, _ARRAY = "three names", "an array"
+_NODES, _EDGES, _NUMBERS = (None, _TEXT), (None, _TRIPLE), (None, [float])
+_ID_MAP = {"kind": raw_ids.KINDS, "values": _ARRAY, "offsets": (None, _ARRAY)}
+_ARRAY_FIELDS = {
+    "file": _TEXT,
+    "dtype": _TEXT,
+    "shape": [int],
+    "storage": (None, *STORED_DTYPES),
+    "checksum": re.compile("[0-9a-f]{32}"),
+}
+_RELATION = {"type": _EDGES, "reverse_of": _EDGES, "id_count": int, "indptr": _ARRAY}
+_RELATION |= {"indices": _ARRAY, "edge_ids": (None, _ARRAY)}
+_NUMBER = {"name": _TEXT, "width": int, "log": bool, "fill": _NUMBERS, "mean": _NUMBERS}
+_NUMBER |= {"scale": _NUMBERS, "group": (None, int), "values": (None, _ARRAY)}
+_GROUP = {"column": _TEXT, "ids": _ID_MAP, "codes": (None, _ARRAY)}
+_SCHEMA = {
+    "tables": [{"type": (None, _TEXT, _TRIPLE), "name": _TEXT, "array": _ARRAY}],
+    "graph": (None, {"nodes": [{"type": _NODES, "count": int}], "edges": [_RELATION]}),
+    "ids": [{"type": _NODES, **_ID_MAP}],
+    "class_names": [{"type": _NODES, "names": [str]}],
+    "transforms": (None, {"numbers": [_NUMBER], "groups": [_GROUP]}),
+    "import": (None, {}),
+    "checksum": _TEXT,
+}
+
+
+def _fits(value: Any, schema: Any) -> bool:
+    """At this level alone."""
+    if isinstance(schema, re.Pattern):
+        return isinstance(value, str) and bool(schema.fullmatch(value))
+    if schema is _TRIPLE:
+        return isinstance(value, list) and len(value) == 3 and all(_fits(v, _TEXT) for v in value)
+    if schema is _ARRAY or isinstance(schema, dict | list):
+        return isinstance(value, list if isinstance(schema, list) else dict)
+    if schema is int:
+        return type(value) is int and 0 <= value < 2**63
+    if schema is float:
+        return type(value) in (int, float) and abs(value) < 1e308
+    return type(value) is schema if isinstance(schema, type) else bool(value == schema)
+
+
+def _check(value: Any, schema: Any, where: str) -> None:
+    choices = [
+        own for own in (schema if isinstance(schema, tuple) else [schema]) if _fits(value, own)
+    ]
+    if not choices:
+        raise ValueError(f"{where} cannot be {json.dumps(value)[:60]}")
+    schema = _ARRAY_FIELDS if choices[0] is _ARRAY else choices[0]
+    for index, item in enumerate(value) if isinstance(schema, list) else ():
+        _check(item, schema[0], f"{where}[{index}]")
+    for name, own in schema.items() if isinstance(schema, dict) else ():
+        if name not in value:
+            raise ValueError(f"{where or 'it'} lacks {name!r}")
+        _check(value[name], own, f"{where}.{name}".lstrip("."))
+
+
+def type_of(entry: dict[str, Any], field: str = "type") -> Any:
+    return tuple(entry[field]) if isinstance(entry[field], list) else entry[field]
+
+
+def key_of(entry: dict[str, Any]) -> Any:
+    return entry["name"] if entry["type"] is None else (type_of(entry), entry["name"])
+
+
+def arrays(manifest: Manifest) -> Iterator[tuple[dict[str, Any], str, str]]:
+    """Where each array stands, as a dict and its field, with the name that messages give it."""
+    places = [(entry, "array", repr(key_of(entry))) for entry in manifest["tables"]]
+    for entry in manifest["graph"]["edges"] if manifest["graph"] else ():
+        for field, name in (
+            ("indptr", "offsets"),
+            ("indices", "sources"),
+            ("edge_ids", "edge ids"),
+        ):
+            places.append((entry, field, f"the graph's {name}{types.of(type_of(entry))}"))
+    maps = [(entry, types.of(entry["type"])) for entry in manifest["ids"]]
+    if fitted := manifest["transforms"]:
+        places += [(own, "values", f"the totals of {own['name']!r}") for own in fitted["numbers"]]
+        places += [(own, "codes", f"the codes of {own['column']!r}") for own in fitted["groups"]]
+        maps += [(own["ids"], f" of the column {own['column']!r}") for own in fitted["groups"]]
+    for entry, owner in maps:
+        places += [(entry, name, f"the id map's {name}{owner}") for name in ("values", "offsets")]
+    return (place for place in places if place[0][place[1]] is not None)
+
+
+def dtype_of(entry: dict[str, Any]) -> torch.dtype:
+    dtype = vars(torch).get(entry["dtype"])
+    if not isinstance(dtype, torch.dtype) or entry["dtype"].startswith(("qint", "quint")):
+        raise ValueError(f"has the type {entry['dtype']!r}, which torch {torch.__version__} lacks")
+    return dtype
+
+
+def _check_array(entry: dict[str, Any]) -> None:
+    folder, _, name = entry["file"].partition("/")
+    found = FILE_NAME.fullmatch(name)
+    if folder != DATA or "/" in name:
+        raise ValueError(f"has the path {entry['file']!r}, which leaves the folder {DATA}")
+    if not found or found[1] != entry["checksum"]:
+        raise ValueError(f"has the file {name!r}, whose name does not end with its checksum")
+    dtype, shape = dtype_of(entry), entry["shape"]
+    if not 0 < len(shape) <= 64 or math.prod(size or 1 for size in shape) >= 2**58:
+        raise ValueError(f"cannot have the shape {str(shape)[:60]}")
+    if entry["storage"] and entry["dtype"] not in ("float16", "bfloat16", "float32", "float64"):
+        raise ValueError(f"cannot store {dtype} as {entry['storage']}")
+
+
+def checksum(manifest: Manifest) -> str:
+    rest = {name: value for name, value in manifest.items() if name != "checksum"}
+    return xxhash.xxh3_128_hexdigest(
+        json.dumps(rest, sort_keys=True, separators=(",", ":")).encode()
+    )
+
+
+def dump(contents: Manifest) -> bytes:
+    manifest = {"format": FORMAT, "version": VERSION, **contents}
+    text = json.dumps(manifest | {"checksum": checksum(manifest)}, indent=1, allow_nan=False) + "\n"
+    if len(text) > MOST_BYTES:
+        raise ValueError(_too_large("the manifest", len(text)))
+    return text.encode()
+
+
+def _too_large(what: object, size: int) -> str:
+    return f"{what} has {format_size(size)}, and a manifest may have {format_size(MOST_BYTES)}"
+
+
+class NewerVersion(ValueError):
+    """The store is not damaged."""
+
+
+def read_bytes(folder: Path) -> bytes:
+    if not folder.is_dir():
+        if not folder.exists():
+            raise FileNotFoundError(f"there is no store at {folder}")
+        raise ValueError(
+            f"{folder} is a file, and a store is a folder; `featstore import` makes one"
+        )
+    if not os.path.lexists(folder / NAME):
+        cause = "its first save did not finish" if (folder / DATA).exists() else f"it has no {NAME}"
+        raise ValueError(f"{folder} is not a store: {cause}. `featstore import` makes one.")
+    with open(open_regular(str(folder / NAME), "the manifest"), "rb") as file:
+        if (size := os.fstat(file.fileno()).st_size) > MOST_BYTES:
+            raise ValueError(_too_large(folder / NAME, size))
+        return file.read(MOST_BYTES)
+
+
+def parse(text: bytes, folder: Path) -> Manifest:
+    try:
+        manifest = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise damaged(folder, f"it is truncated, or not JSON ({error})") from None
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise ValueError(f"{folder} is not a store: its {NAME} is another program's")
+    if type(version := manifest.get("version")) is int and version > VERSION:
+        raise NewerVersion(
+            f"{folder} has format version {version}, and this featstore reads up to {VERSION}; "
+            "upgrade featstore"
+        )
+    label = ""
+    try:
+        _check(manifest, {"version": VERSION, **_SCHEMA}, "")
+        for holder, field, label in arrays(manifest):  # noqa: B007
+            _check_array(holder[field])
+    except (ValueError, RecursionError) as error:
+        raise damaged(folder, f"{label} {error}".strip()) from None
+    return manifest
+
+
+def damaged(folder: Path, cause: object) -> ValueError:
+    return ValueError(f"{folder / NAME} is damaged: {cause}")

@@ -1,0 +1,119 @@
+"""Opens and verifies the store in a folder."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from featstore.memory.mapped import MappedFile
+from featstore.store import array_files, contents, manifest
+from featstore.store.array_files import HEADER_BYTES
+from featstore.store.feature_store import FeatureStore
+from featstore.store.manifest import Manifest
+from featstore.tensor.table import Table, layout
+
+_Result = TypeVar("_Result")
+
+
+def open(
+    path: str | os.PathLike[str], writable: bool = False, *, cpu_threads: int | None = None
+) -> FeatureStore:
+    """Open a store that `FeatureStore.save` or `import_data` has made.
+
+    Its tables are read-only mappings of its files, which all processes on the host share. It stays
+    as it is now, whatever is saved to the folder later. Keys can be added and replaced.
+
+    Args:
+        path: The folder.
+        writable: Load the store into shared memory instead. Writes reach the folder only by `save`.
+        cpu_threads: As for `FeatureStore`.
+
+    Example:
+        >>> store = featstore.open("papers.fs")  # doctest: +SKIP
+    """
+    store, folder = FeatureStore(cpu_threads=cpu_threads), Path(path).expanduser().resolve()
+    found = _steadily(folder, lambda own: _map_all(own, folder))
+    for holder, field, label in manifest.arrays(found) if writable else ():
+        mapped = holder[field]
+        file, table = mapped.open(), mapped.clone(label)
+        if array_files.checksum_of_table(table) != file.checksum:  # or a save would hide it
+            raise array_files.mismatch(label, file.path)
+        holder[field], table.origin = table, file.path
+    tables, store._extras = _build(found, folder)
+    for key, table in tables.items():
+        store._put(key, table)
+    return store
+
+
+def _steadily(folder: Path, read: Callable[[Manifest], _Result]) -> _Result:
+    """A save may remove files between our reading of the manifest and of them."""
+    text = manifest.read_bytes(folder)
+    while True:
+        stamp = os.stat(folder / manifest.NAME).st_ctime_ns
+        try:
+            return read(manifest.parse(text, folder))
+        except FileNotFoundError:
+            before, text = text, manifest.read_bytes(folder)
+            if text == before and stamp == os.stat(folder / manifest.NAME).st_ctime_ns:
+                raise
+
+
+def _map_all(found: Manifest, folder: Path) -> Manifest:
+    for holder, field, label in manifest.arrays(found):
+        holder[field] = _map(holder[field], label, folder)
+    return found
+
+
+def _map(entry: dict[str, Any], label: str, folder: Path) -> Table:
+    if (data := folder / manifest.DATA).is_symlink():
+        raise ValueError(f"{data} is a symbolic link, which may leave the store's folder")
+    shape, dtype, storage = tuple(entry["shape"]), manifest.dtype_of(entry), entry["storage"]
+    nbytes = HEADER_BYTES + layout(shape, dtype, storage)[2]
+    file = MappedFile.open(str(folder / entry["file"]), nbytes, entry["checksum"], label)
+    if os.pread(file.fd, HEADER_BYTES, 0) != array_files.header(shape, dtype, storage):
+        raise ValueError(f"{label} is damaged: the header of {file.path} differs from the manifest")
+    return Table(file, HEADER_BYTES, shape, dtype, label, storage)
+
+
+def _build(found: Manifest, folder: Path) -> tuple[dict[Any, Table], contents.Extras]:
+    try:
+        return contents.build(found)
+    except ValueError as error:
+        raise manifest.damaged(folder, error) from None
+
+
+def verify(path: Path, on_read: Callable[[int], object]) -> tuple[int, list[str]]:
+    """Read all of a store. Return how many arrays it has, and its problems."""
+    folder = path.expanduser().resolve()
+    problems: list[str] = []
+    tables: list[Table] = []
+
+    def map_each(found: Manifest) -> Manifest:
+        del problems[:], tables[:]
+        if manifest.checksum(found) != found["checksum"]:
+            problems.append(str(array_files.mismatch("the manifest", str(folder / manifest.NAME))))
+        missing = None
+        for holder, field, label in manifest.arrays(found):
+            try:
+                holder[field] = _map(holder[field], label, folder)
+                tables.append(holder[field])
+            except (OSError, ValueError) as error:
+                problems.append(getattr(error, "strerror", None) or str(error))
+                missing = error if isinstance(error, FileNotFoundError) else missing
+        if missing:
+            raise missing
+        return found
+
+    try:
+        found = _steadily(folder, map_each)
+    except FileNotFoundError:
+        if not problems:
+            raise
+    for table in tables:
+        file = table.open()
+        assert isinstance(file, MappedFile)
+        if array_files.checksum_of_file(file.fd, on_read) != file.checksum:
+            problems.append(str(array_files.mismatch(table.label, file.path)))
+    if not problems and (graph := _build(found, folder)[1].graph):
+        graph._check()
+    return len(tables), problems

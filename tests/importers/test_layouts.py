@@ -1,0 +1,356 @@
+"""Datasets in known layouts. Where their own library can write or read one, it does."""
+
+import gzip
+import os
+import zipfile
+
+import numpy as np
+import pytest
+import torch
+import yaml
+
+import featstore as fs
+from tests.stores import assert_same_store, edges_of
+from tests.support import assert_same, run_script
+
+X, Y = np.arange(12, dtype=np.float32).reshape(4, 3) / 8, np.array([2, np.nan, 0, 1])
+EDGES = np.array([[0, 3, 2], [1, 1, 0]])
+SPLIT = {"train": np.array([0, 2]), "valid": np.array([3]), "test": np.array([1])}
+CITES, WRITES = ("paper", "cites", "paper"), ("author", "writes", "paper")
+
+
+def write(root, files):
+    for name, content in files.items():
+        (path := root / name).parent.mkdir(parents=True, exist_ok=True)
+        if name.endswith(".gz"):
+            np.savetxt(path, content, "%s", ",")
+        elif name.endswith(".pt"):
+            torch.save(content, path)
+        else:
+            path.write_bytes(content) if isinstance(content, bytes) else np.save(path, content)
+    return root
+
+
+def check(store, kind=None, split=True):
+    def table(name):
+        return store[(kind, name) if kind else name][:]
+
+    assert_same(table("feat")[:, :3].float(), torch.from_numpy(X))
+    assert_same(table("label"), torch.tensor([2, -1, 0, 1]))
+    assert edges_of(store.graph, kind and CITES) == EDGES.T.tolist()
+    for name, ids in SPLIT.items() if split else ():
+        assert_same(table(f"{name}_ids"), torch.from_numpy(ids))
+    if kind:
+        assert edges_of(store.graph, WRITES) == [[1, 0], [1, 3]]
+
+
+def ogb_csv(root):
+    files = {
+        "edge": EDGES.T,
+        "node-feat": X,
+        "node-label": Y,
+        "num-node-list": [4],
+        "num-edge-list": [3],
+    }
+    files |= {"node_year": [2001, 2002, 2003, 2004], "edge-feat": X[:3]}
+    write(root, {f"split/time/{name}.csv.gz": ids for name, ids in SPLIT.items()})
+    return write(root, {f"raw/{name}.csv.gz": own for name, own in files.items()})
+
+
+@pytest.mark.parametrize("name", ["ogbn_arxiv", "ogbn_products"])
+def test_ogb_csv_equals_what_ogb_reads(bring, tmp_path, name):
+    reader, both_ways = pytest.importorskip("ogb.io.read_graph_raw"), "products" in name
+    store = bring(ogb_csv(tmp_path / name))
+    (graph,) = reader.read_csv_graph_raw(tmp_path / name / "raw", both_ways, ["node_year"])
+    assert sorted(edges_of(store.graph)) == sorted(graph["edge_index"].T.tolist())
+    assert_same(store["node_year"][:], torch.from_numpy(graph["node_year"].copy()))
+    assert_same(store["feat"][:], torch.from_numpy(graph["node_feat"]))
+    check(bring(tmp_path / name / "raw", undirected=False))
+
+
+def test_ogb_csv_with_types(bring, tmp_path):
+    files = {
+        "num-node-dict": [["author", "paper", "Field"], [2, 4, 9]],
+        "triplet-type-list": [CITES, WRITES],
+    }
+    files |= {"node-feat/paper/node-feat": X, "node-label/paper/node-label": Y}
+    files |= {
+        "relations/paper___cites___paper/edge": EDGES.T,
+        "relations/author___writes___paper/edge": [[1, 0], [1, 3]],
+    }
+    write(tmp_path / "mag", {f"split/time/paper/{name}.csv.gz": ids for name, ids in SPLIT.items()})
+    store = bring(
+        write(tmp_path / "mag", {f"raw/{name}.csv.gz": own for name, own in files.items()})
+    )
+    check(store, "paper")
+    assert store.graph.num_nodes == {"Field": 9, "author": 2, "paper": 4}
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_ogb_npz_as_ogb_writes_it(bring, tmp_path, monkeypatch, typed):
+    monkeypatch.chdir(tmp_path)
+    saver = pytest.importorskip("ogb.io").DatasetSaver("ogbn-toy", typed, 1)
+    graph, labels, split = {"edge_index": EDGES, "num_nodes": 4, "node_feat": X}, Y[:, None], SPLIT
+    if typed:
+        graph = {"edge_index_dict": {CITES: EDGES, WRITES: np.array([[1, 1], [0, 3]])}}
+        graph |= {"num_nodes_dict": {"paper": 4, "author": 2}, "node_feat_dict": {"paper": X}}
+        labels, split = {"paper": labels}, {name: {"paper": ids} for name, ids in SPLIT.items()}
+    saver.save_graph_list([graph])
+    saver.save_target_labels(labels)
+    saver.save_split(split, "time")
+    check(bring(saver.dataset_dir), "paper" if typed else None)
+
+
+def test_mag240m(bring, tmp_path):
+    files = {
+        "paper/node_feat": X.astype(np.float16),
+        "paper/node_label": Y,
+        "paper___cites___paper/edge_index": EDGES,
+    }
+    files |= {"author___writes___paper/edge_index": [[1, 1], [0, 3]]}
+    root = write(tmp_path / "mag", {f"processed/{name}.npy": own for name, own in files.items()})
+    split = {
+        "train": SPLIT["train"],
+        "valid": SPLIT["valid"],
+        "test-whole": SPLIT["test"],
+        "test-dev": SPLIT["test"],
+    }
+    store = bring(
+        write(
+            root, {"meta.pt": {"paper": 4, "author": 5, "num_classes": 3}, "split_dict.pt": split}
+        )
+    )
+    check(store, "paper")
+    assert store.graph.num_nodes["author"] == 5 and store["paper", "feat"].dtype == torch.float16
+
+
+@pytest.mark.parametrize("typed", [False, True])
+@pytest.mark.parametrize("headers", [False, True])
+def test_igb(bring, tmp_path, typed, headers):
+    files = {
+        "paper/node_feat": np.pad(X, [(0, 0), (0, 1021)]),
+        "paper/node_label_19": Y.astype(np.float32),
+    }
+    files = {name: own if headers else own.tobytes() for name, own in files.items()}
+    files["paper__cites__paper/edge_index"] = EDGES.T.copy()
+    if typed:
+        files["author__writes__paper/edge_index"] = [[1, 0], [1, 3]]
+    store = bring(
+        write(tmp_path / "igb", {f"processed/{name}.npy": own for name, own in files.items()})
+    )
+    check(store, "paper" if typed else None, split=False)
+
+
+def graphbolt(root, typed):
+    def entry(path, kind, **fields):
+        return {"format": "csv" if "csv" in path else "numpy", "path": path, **fields} | (
+            {"type": kind} if typed else {}
+        )
+
+    files = {"cites.csv": b"0,1\n3,1\n2,0\n", "writes.npy": [[1, 1], [0, 3]], "data/x.npy": X}
+    task = {"name": "classes"}
+    for field, (name, ids) in zip(("train", "validation", "test"), SPLIT.items(), strict=True):
+        files |= {f"{name}.npy": ids, f"{name}-y.npy": Y[ids]}
+        data = [
+            {"name": role, "format": "numpy", "path": f"{name}{end}.npy"}
+            for role, end in (("seeds", ""), ("labels", "-y"))
+        ]
+        task[f"{field}_set"] = [{"type": "paper" if typed else None, "data": data}]
+    nodes = [{"type": "paper", "num": 4}, {"type": "author", "num": 2}] if typed else [{"num": 4}]
+    edges = [entry("cites.csv", ":".join(CITES)), entry("writes.npy", ":".join(WRITES))][
+        : 1 + typed
+    ]
+    features = [entry("data/x.npy", "paper", domain="node", name="feat")]
+    metadata = {
+        "dataset_name": "toy",
+        "graph": {"nodes": nodes, "edges": edges},
+        "feature_data": features,
+        "tasks": [task],
+    }
+    return write(root, files | {"metadata.yaml": yaml.dump(metadata).encode()})
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_graphbolt(bring, tmp_path, typed):
+    check(bring(root := graphbolt(tmp_path / "gb", typed)), "paper" if typed else None)
+    text = (root / "metadata.yaml").read_text()
+    for old, new, message in (
+        ("data/x", "../x", "leaves the folder"),
+        ("num:", "n:", "lacks the field 'num'"),
+        ("graph:", "[", "not YAML"),
+    ):
+        (root / "metadata.yaml").write_text(text.replace(old, new))
+        with pytest.raises(ValueError, match=message):
+            bring(root)
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_pyg_in_all_its_forms(bring, tmp_path, typed):
+    pyg = pytest.importorskip("torch_geometric.data")
+    fields = {
+        f"{name[:3] if name == 'valid' else name}_mask": np.isin(range(4), ids)
+        for name, ids in SPLIT.items()
+    }
+    fields = {name: torch.from_numpy(own) for name, own in (fields | {"x": X, "y": Y}).items()}
+    data = pyg.Data(edge_index=torch.from_numpy(EDGES), **fields)
+    if typed:
+        edges = {
+            CITES: {"edge_index": data.edge_index},
+            WRITES: {"edge_index": torch.tensor([[1, 1], [0, 3]])},
+        }
+        data = pyg.HeteroData({"paper": fields, "author": {"num_nodes": 2}} | edges)
+    check(expected := bring(data), "paper" if typed else None)
+    path = write(tmp_path / "pyg", {"processed/data.pt": None}) / "processed/data.pt"
+    for save in (
+        lambda: pyg.InMemoryDataset.save([data], str(path)),
+        lambda: torch.save(pyg.InMemoryDataset.collate([data]), path),
+        lambda: torch.save(data, path, _use_new_zipfile_serialization=False),
+        lambda: torch.save(data.to_dict(), path),
+    ):
+        save()
+        for trusted in (False, True):
+            assert_same_store(bring(tmp_path / "pyg", trust_pickle=trusted), expected)
+    pyg.InMemoryDataset.save([data, data], str(path))
+    with pytest.raises(ValueError, match="several graphs"):
+        bring(path)
+
+
+class Acts:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("zipped", [False, True])
+def test_pickled_code_runs_only_if_it_is_trusted(bring, tmp_path, zipped):
+    content = {"x": torch.ones(2, 2), "other": Acts(tmp_path / "ran")}
+    torch.save(content, tmp_path / "a.pt", _use_new_zipfile_serialization=zipped)
+    np.savez(tmp_path / "a.npz", x=X, other=np.array([content["other"]]))
+    with pytest.raises(ValueError, match="would run posix.mkdir.*--trust-pickle"):
+        bring(tmp_path / "a.pt")
+    assert list(bring(tmp_path / "a.npz")) == ["feat"] and not (tmp_path / "ran").exists()
+    assert (
+        list(bring(tmp_path / "a.pt", trust_pickle=True)) == ["feat"]
+        and (tmp_path / "ran").exists()
+    )
+
+
+@pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
+def test_npz_spellings(bring, tmp_path, save):
+    rest = {
+        "idx_train": SPLIT["train"],
+        "val_ids": SPLIT["valid"],
+        "test_masks": [[0, 1, 0, 0], [1, 0, 0, 0]],
+    }
+    sparse = {
+        "attr_indptr": [0, 3, 6, 9, 12],
+        "attr_indices": [0, 1, 2] * 4,
+        "attr_data": X.ravel(),
+        "attr_shape": X.shape,
+    }
+    for arrays in (
+        {"features": X, "labels": Y[:, None], "edges": EDGES.T},
+        {"X": np.asfortranarray(X), "y": Y, "edge_index": EDGES.astype(np.uint16)},
+        {"node_label": Y, "src": EDGES[0], "dst": EDGES[1], **sparse},
+    ):
+        save(tmp_path / "a.npz", **arrays, **rest)
+        check(bring(tmp_path / "a.npz"))
+    assert bring(tmp_path / "a.npz", split=1)["test_ids"][:].tolist() == [0]
+    save(
+        tmp_path / "a.npz",
+        adj_indptr=[0, 2, 2, 3],
+        adj_indices=[1, 2, 0],
+        adj_data=[1, 1, 1],
+        adj_shape=[3, 3],
+    )
+    assert edges_of(bring(tmp_path / "a.npz").graph) == [[0, 1], [0, 2], [2, 0]]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"a": X}, r"neither features nor edges .* only \['a'\]"),
+        ({"x": X, "y": Y[:3]}, "a.npz:y has 3 rows, and there are 4 nodes"),
+        (
+            {"x": X, "edges": EDGES + 2},
+            "a.npz:edges: 2 ids are out of range for the 4 nodes, first 5 at position 1",
+        ),
+        ({"x": X, "test_ids": [-1]}, "test_ids: 1 id is out of range"),
+        ({"x": X, "edges": X}, r"shape \(2, E\) or \(E, 2\)"),
+        ({"x": np.array(["a"])}, "a.npz:x holds <U1, not numbers"),
+    ],
+)
+def test_wrong_arrays(bring, tmp_path, arrays, message):
+    np.savez(tmp_path / "a.npz", **arrays)
+    with pytest.raises((ValueError, IndexError), match=message):
+        bring(tmp_path / "a.npz")
+
+
+def test_damaged_files(bring, tmp_path):
+    np.savez(path := tmp_path / "a.npz", x=np.zeros((100_000, 3)))
+    whole = path.read_bytes()
+    for data in (whole[:-99], whole[:999_999] + b"\1" + whole[1_000_000:]):
+        path.write_bytes(data)
+        with pytest.raises(ValueError, match="a.npz.* is damaged or cut short"):
+            bring(path)
+    root = ogb_csv(tmp_path / "ogb")
+    for text, message in (
+        (b"0,1\n3,x\n2,0\n", "line 2: column '2' has 'x'"),
+        (b"0,1\n", "1 edges, and .* says 3"),
+    ):
+        (root / "raw/edge.csv.gz").write_bytes(gzip.compress(text))
+        with pytest.raises(ValueError, match=message):
+            bring(root)
+    with pytest.raises(ValueError, match="is not a dataset of OGB"):
+        bring(root / "split")
+
+
+def test_an_npz_larger_than_the_memory_that_the_process_may_take(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for name, dtype, shape in (
+            ("x", "<f4", (1 << 20, 128)),
+            ("edge_index", "<i8", (2, 1 << 24)),
+        ):
+            with archive.open(f"{name}.npy", "w") as file:
+                np.lib.format.write_array(file, np.broadcast_to(np.ones(1, dtype), shape))
+    code = """
+        import resource
+        fs.import_data({"x": torch.ones(999, 999), "edges": [[0], [1]]}, out="warm.fs")
+        used = int(open("/proc/self/status").read().split("VmData:")[1].split()[0]) << 10
+        resource.setrlimit(resource.RLIMIT_DATA, (used + (200 << 20), -1))
+        store = fs.import_data("a.npz", out="a.fs", memory="64MiB")
+        assert store["feat"][-1].all() and store.graph.num_edges == 1 << 24
+    """
+    run_script(tmp_path, code, cwd=tmp_path, env={"OMP_NUM_THREADS": "1"})
+
+
+@pytest.mark.parametrize(
+    ("name", "shape", "edges", "classes"),
+    [
+        ("cora", (2708, 1433), 10_556, 7),
+        ("amazon_computers", (13_752, 767), 491_722, 10),
+        ("tolokers", (11_758, 10), 519_000, 2),
+    ],
+)
+def test_public_npz_files(bring, dataset, name, shape, edges, classes):
+    store = bring(dataset(f"{name}.npz"))
+    assert (store["feat"].shape, store.graph.num_edges, store["label"][:].max() + 1) == (
+        shape,
+        edges,
+        classes,
+    )
+    ids = torch.cat([store[f"{own}_ids"][:] for own in SPLIT])
+    assert len(ids.unique()) == len(ids) == (1640 if name == "cora" else shape[0])
+
+
+def test_public_csv_files(bring, dataset):
+    files = {
+        name: dataset(f"facebook_{own}.csv")
+        for name, own in (("nodes", "target"), ("edges", "edges"))
+    }
+    store = bring(**files, label="page_type", undirected=True)
+    assert (len(store.ids), store.graph.num_edges) == (22_470, 2 * 171_002 - 179)
+    assert store.class_names == ["company", "government", "politician", "tvshow"]
+    assert fs.IdMap.fit(store["label"]).decode([0, 1]).tolist() == [3, 1] and "feat" not in store
