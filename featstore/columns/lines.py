@@ -1,15 +1,18 @@
 """From a text file to blocks of whole records that Arrow can parse, each with its line number."""
 
 import codecs
+import collections
 import itertools
 import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
+from zlib_ng import gzip_ng, zlib_ng
 
 from featstore.columns.frames import Reading
 from featstore.runtime.messages import format_size
@@ -27,6 +30,7 @@ _ORDER_MARKS = {
 }
 _NEWLINE, _QUOTE = b'\n"'
 
+_Item = TypeVar("_Item")
 Numbers = npt.NDArray[np.int64]
 
 
@@ -34,23 +38,36 @@ def _by_start(data: bytes, table: dict[bytes, str]) -> str | None:
     return next((name for start, name in table.items() if data.startswith(start)), None)
 
 
-def _pieces(path: Path, reading: Reading) -> Iterator[bytes]:
-    with path.open("rb") as file:
-        compression = _by_start(file.read(8), _COMPRESSIONS)
-    with pa.OSFile(str(path)) as raw:
-        stream, done = pa.CompressedInputStream(raw, compression) if compression else raw, 0
+def unpacked(path: Path, reading: Reading) -> Iterator[bytes]:
+    """The file's bytes, in pieces."""
+    with path.open("rb") as raw:
+        compression, done = _by_start(raw.peek(8), _COMPRESSIONS), 0
+        stream: Any = raw
+        if compression == "gzip":
+            stream = gzip_ng.open(raw)  # twice as fast as zlib, which would take most of the time
+        elif compression:
+            stream = pa.CompressedInputStream(raw, compression)
         try:
             while piece := stream.read(reading.chunk_bytes):
                 reading.advance(raw.tell() - done)
                 done = raw.tell()
                 yield piece
-        except OSError as error:
+        except (OSError, EOFError, zlib_ng.error) as error:  # type: ignore[misc]
             raise ValueError(f"{path} is damaged or cut short: {error}") from None
+
+
+def ahead(items: Iterator[_Item]) -> Iterator[_Item]:
+    """Make each item in a thread, while the one before it is used."""
+    with ThreadPoolExecutor(1) as maker:
+        coming = collections.deque(maker.submit(next, items, None) for _ in range(2))
+        while (item := coming.popleft().result()) is not None:
+            coming.append(maker.submit(next, items, None))
+            yield item
 
 
 def text_of(path: Path, reading: Reading) -> Iterator[bytes]:
     """Pieces of valid UTF-8, in which every line ends with LF."""
-    pieces = _pieces(path, reading)
+    pieces = unpacked(path, reading)
     first = next(pieces, b"")
     encoding = reading.encoding or _by_start(first, _ORDER_MARKS) or "utf-8"
     decoder, line, held, ended = codecs.getincrementaldecoder(encoding)(), 1, b"", True

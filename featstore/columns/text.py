@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -32,18 +31,12 @@ class Text(Frame):
         rows = (kept for block in blocks if len((kept := self._rows(block)).lines))
         if self._wary or self._dialect.decimal == ",":
             types = None
-        with ThreadPoolExecutor(1) as reader:  # it unpacks the next block meanwhile
-            coming = reader.submit(next, rows, None)
-            while (block := coming.result()) is not None:
-                coming = reader.submit(next, rows, None)
-                place = functools.partial(self._place, block.lines)
-                yield Chunk(
-                    self._parse(block, names, types or {}),
-                    place,
-                    self._dialect.decimal,
-                    self._wary,
-                    typed=False,
-                )
+        for block in lines.ahead(rows):
+            table, place = (
+                self._parse(block, names, types or {}),
+                functools.partial(self._place, block.lines),
+            )
+            yield Chunk(table, place, self._dialect.decimal, self._wary, typed=False)
 
     def _place(self, numbers: lines.Numbers, row: Any) -> str:
         return f"{self.name}, line {numbers[row]}"

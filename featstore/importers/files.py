@@ -9,9 +9,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from featstore.columns import dialect, sources, values
-from featstore.columns.frames import Frame, Reading
-from featstore.columns.text import Text
+from featstore.columns import sources
+from featstore.columns.frames import Frame
 from featstore.importers import arrays, pickles
 from featstore.importers.arrays import Array
 from featstore.importers.workshop import Workshop
@@ -117,41 +116,3 @@ def frame_of(given: Any, name: str, shop: Workshop, wanted: list[str]) -> Frame:
         for batch in reader:
             writer.write_table(pa.table(batch).cast(plain))
     return sources.arrow_file(Path(path), name, shop.reading)
-
-
-def matrix(path: Path, dtype: torch.dtype | None, shop: Workshop) -> Array:
-    """Numbers between commas, with no header. Without a type, whole numbers give int64."""
-    reading = Reading(shop.chunk_bytes, ",", False, ".", advance=shop.advance)
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing")
-    try:
-        frame = Text(path, reading)
-    except dialect.NoRows:
-        return arrays.of_memory(
-            torch.empty(0, 2 if dtype == torch.int64 else 1, dtype=dtype), str(path)
-        )
-    if frame.notes:
-        raise ValueError(f"{frame.notes[0]}, does not belong in this layout")
-    exact, names = dtype == torch.int64, frame.names
-    spool = shop.spool(str(path), dtype or torch.float64, (len(names),))
-    with shop.step(path.name, path.stat().st_size):
-        whole = dtype is None
-        for chunk in frame.chunks(
-            names, dict.fromkeys(names, pa.int64() if exact else pa.float64())
-        ):
-            if exact:
-                rows = np.stack([values.integers(chunk, name) for name in names], 1)
-            elif all(kind == pa.float64() for kind in chunk.table.schema.types):
-                parts = [
-                    own.to_tensor(null_to_nan=True).to_numpy() for own in chunk.table.to_batches()
-                ]
-                rows = np.concatenate(parts, dtype=str(dtype or torch.float64)[6:])
-            else:
-                rows = np.concatenate([values.numbers(chunk, name) for name in names], 1)
-            whole = whole and bool((rows == np.round(rows)).all() and np.abs(rows).max() < 2**53)
-            spool.add(rows)
-    array = spool.array()
-    if dtype is None:
-        narrow = shop.spool(str(path), torch.int64 if whole else torch.float32, array.shape[1:])
-        return narrow.extend(shop.slices(array)).array()
-    return array

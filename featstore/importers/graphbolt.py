@@ -8,7 +8,7 @@ import numpy as np
 import torch
 import yaml
 
-from featstore.importers import arrays, files, ogb, pickles
+from featstore.importers import arrays, matrices, ogb, pickles
 from featstore.importers import dataset as assembly
 from featstore.importers.arrays import Array
 from featstore.importers.dataset import SPLITS, Dataset, key_of
@@ -83,7 +83,7 @@ class _Reader:
             raise ValueError(f"the path {entry['path']!r} leaves the folder {self._folder}")
         path = self._folder / entry["path"]
         if entry["format"] == "csv":
-            return files.matrix(path, torch.int64, self._shop)
+            return matrices.read(path, matrices.IDS, self._shop)
         if entry["format"] == "torch":
             return arrays.of_memory(pickles.load(path, self._trusted), str(path))
         return arrays.of_npy(path, self._shop)

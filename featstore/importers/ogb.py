@@ -4,11 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from featstore.columns.frames import Reading
 from featstore.columns.text import Text
-from featstore.importers import arrays, files, named, pickles
+from featstore.importers import arrays, matrices, named, pickles
 from featstore.importers.arrays import Array
 from featstore.importers.dataset import SPLITS, Dataset, key_of
 from featstore.importers.workshop import Workshop
@@ -71,13 +69,13 @@ def _read_csv(dataset: Dataset, raw: Path, shop: Workshop) -> None:
     for kind, folder in folders:
         found = _text_files(folder)
         if path := found.pop("num-node-list", None):
-            dataset.counts[None] = named.single(files.matrix(path, torch.int64, shop))
+            dataset.counts[None] = named.single(matrices.read(path, matrices.IDS, shop))
         if not isinstance(kind, str):
-            edges = dataset.edges[kind] = files.matrix(
-                found.pop("edge", folder / "edge.csv.gz"), torch.int64, shop
+            edges = dataset.edges[kind] = matrices.read(
+                found.pop("edge", folder / "edge.csv.gz"), matrices.IDS, shop
             )
             path = found.pop("num-edge-list", None)
-            if path and (count := named.single(files.matrix(path, torch.int64, shop))) != len(
+            if path and (count := named.single(matrices.read(path, matrices.IDS, shop))) != len(
                 edges
             ):
                 raise ValueError(
@@ -89,7 +87,7 @@ def _read_csv(dataset: Dataset, raw: Path, shop: Workshop) -> None:
                     dataset,
                     kind,
                     name,
-                    files.matrix(path, torch.float32 if "feat" in name else None, shop),
+                    matrices.read(path, matrices.FLOATS if "feat" in name else None, shop),
                 )
             else:
                 shop.left_out.append(str(path))
@@ -134,7 +132,7 @@ def _read_split(
     for kind, own in [(None, chosen), *((own.name, own) for own in sorted(chosen.glob("*/")))]:
         for name, path in _text_files(own).items():
             if f"{name}_ids" in SPLITS:
-                array = files.matrix(path, torch.int64, shop)
+                array = matrices.read(path, matrices.IDS, shop)
                 dataset.tables[key_of(kind, f"{name}_ids")] = (
                     array if len(array) else replace(array, shape=(0,))
                 )

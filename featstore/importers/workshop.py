@@ -21,6 +21,7 @@ from featstore.tensor import storage as compact
 from featstore.tensor.table import Table
 
 LEAST_MEMORY = 32 << 20
+_SENT_BYTES = 16 << 20
 
 
 class Workshop:
@@ -64,8 +65,11 @@ class Workshop:
         table = self.draft.allocate((nbytes,), torch.uint8, "scratch")
         return table.raw(table.open())
 
-    def spool(self, label: str, dtype: torch.dtype, tail: tuple[int, ...] = ()) -> "Spool":
-        return Spool(self.draft, label, dtype, tail)
+    def spool(
+        self, label: str, dtype: torch.dtype, tail: tuple[int, ...] = (), lasts: bool = False
+    ) -> "Spool":
+        """If it `lasts`, the disk starts on its rows at once, and not when the store is saved."""
+        return Spool(self.draft, label, dtype, tail, lasts)
 
     def slices(self, array: Array) -> Iterator[torch.Tensor]:
         step = max(1, self.chunk_bytes // max(1, array.row_bytes))
@@ -82,7 +86,7 @@ class Workshop:
             if compact.is_needed(storage, array.dtype):
                 return compact.encode(counted, array.dtype, label, storage, self.draft.allocate)
             return (
-                self.spool(label, array.dtype, array.shape[1:])
+                self.spool(label, array.dtype, array.shape[1:], lasts=True)
                 .extend(self.slices(counted))
                 .finish()
             )
@@ -91,8 +95,11 @@ class Workshop:
 class Spool:
     """A table whose length is not known until its last row has been added."""
 
-    def __init__(self, draft: Draft, label: str, dtype: torch.dtype, tail: tuple[int, ...]) -> None:
+    def __init__(
+        self, draft: Draft, label: str, dtype: torch.dtype, tail: tuple[int, ...], lasts: bool
+    ) -> None:
         self._draft, self._label, self._dtype, self._tail = draft, label, dtype, tail
+        self._lasts, self._unsent = lasts, 0
         fd, self._path = draft.new_file()
         self._file, self.length = os.fdopen(fd, "rb+", 0), 0
         array_files.write_all(fd, bytes(HEADER_BYTES))
@@ -109,6 +116,10 @@ class Spool:
         if len(flat):
             raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
             array_files.write_all(self._file.fileno(), raw.numpy().data)
+            self._unsent += len(raw)
+        if self._lasts and self._unsent >= _SENT_BYTES:
+            self._unsent = 0
+            array_files.start_writing(self._file.fileno())
         self.length += len(rows)
 
     def finish(self) -> Table:

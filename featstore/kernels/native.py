@@ -22,6 +22,7 @@ _ARGUMENTS: dict[str, list[type[ctypes.c_char_p | ctypes.c_int64]]] = {
     "fs_add_ids": [_STRUCT],
     "fs_index_ids": [_STRUCT],
     "fs_parse_ids": [_STRUCT, _NUMBER, _NUMBER],
+    "fs_parse_rows": [_STRUCT, *[_NUMBER] * 5],
     "fs_survey_edges": [_STRUCT, _NUMBER],
     "fs_build_csc": [_STRUCT],
     "fs_weigh_edges": [_STRUCT],

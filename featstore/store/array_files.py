@@ -1,5 +1,6 @@
 """A table as a file: NumPy's format, with a header of one page. docs/format.md specifies it."""
 
+import ctypes
 import os
 import struct
 from collections.abc import Callable
@@ -12,6 +13,7 @@ from featstore.tensor.table import Table, layout
 
 HEADER_BYTES = 4096
 PIECE_BYTES = 8 << 20
+_SYNC_FILE_RANGE_WRITE = 2
 _NUMPY_KINDS = {"bool": "b", "int": "i", "uint": "u", "float": "f", "complex": "c"}
 
 
@@ -68,7 +70,15 @@ def write(fd: int, table: Table) -> str:
             piece = raw[start : start + PIECE_BYTES].tobytes()
         digest.update(piece)
         write_all(fd, piece)
+        start_writing(fd)
     return digest.hexdigest()
+
+
+def start_writing(fd: int) -> None:
+    """Have the disk start on what has been written, without waiting for it."""
+    ctypes.CDLL(None).sync_file_range(
+        fd, ctypes.c_int64(0), ctypes.c_int64(0), _SYNC_FILE_RANGE_WRITE
+    )
 
 
 def write_all(fd: int, data: bytes | memoryview) -> None:

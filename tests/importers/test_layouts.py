@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 import yaml
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import featstore as fs
 from tests.stores import assert_same_store, edges_of
@@ -66,6 +68,19 @@ def test_ogb_csv_equals_what_ogb_reads(bring, tmp_path, name):
     assert_same(store["node_year"][:], torch.from_numpy(graph["node_year"].copy()))
     assert_same(store["feat"][:], torch.from_numpy(graph["node_feat"]))
     check(bring(tmp_path / name / "raw", undirected=False))
+
+
+@settings(deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    st.lists(st.floats(-1e30, 1e30) | st.floats(-9, 9, width=32), min_size=1),
+    st.sampled_from(["%r", "%g", "%.6f", "%.14f", "%.18e", "%d", " %g"]),
+    st.sampled_from(["\n", "\r\n", "\n\n"]),
+)
+def test_numbers_are_rounded_as_python_rounds_them(bring, tmp_path, numbers, form, end):
+    cells = [form % number for number in numbers]
+    raw = write(tmp_path / "ogb", {"raw/edge.csv": b"0,0\n"}) / "raw"
+    (raw / "node-feat.csv").write_bytes("".join(f"{cell},-1{end}" for cell in cells).encode())
+    assert_same(bring(raw)["feat"][:], torch.tensor([[float(cell), -1] for cell in cells]))
 
 
 def test_ogb_csv_with_types(bring, tmp_path):
