@@ -8,16 +8,34 @@
 namespace featstore {
 namespace {
 
+constexpr u64 kScales[] = {1, 10, 100, 1000, 10000, 100000, 1000000, 10000000, 100000000};
+
 // Every line ends with a newline, which stops each loop.
 const char* read_digits(const char* next, u64& value) {
   for (u8 digit; (digit = *next - '0') < 10; ++next) value = 10 * value + digit;
   return next;
 }
 
+// The same, but the first eight at once: how many there are would be a branch that is hard to predict.
+const char* read_many_digits(const char* next, const char* end, u64& value) {
+  if (end - next <= 8 || __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__) return read_digits(next, value);
+  u64 word;
+  memcpy(&word, next, 8);
+  word ^= 0x3030303030303030;
+  const u64 others = (word | (word + 0x0606060606060606)) & 0xf0f0f0f0f0f0f0f0;
+  const int count = others ? __builtin_ctzll(others) / 8 : 8;
+  if (!count) return next;
+  word <<= 64 - 8 * count;  // then pairs, fours and all eight are joined
+  word = (word * 10 + (word >> 8)) & 0x00ff00ff00ff00ff;
+  word = (word * 100 + (word >> 16)) & 0x0000ffff0000ffff;
+  value = value * kScales[count] + static_cast<u32>(word * 10000 + (word >> 32));
+  return read_digits(next + count, value);
+}
+
 // These return the end of the number, or null.
-const char* read(const char* start, const char*, i32& out) {
+const char* read(const char* start, const char* end, i32& out) {
   u64 value = 0;
-  const char* next = read_digits(start, value);
+  const char* next = read_many_digits(start, end, value);
   out = value;
   return next > start && next - start <= 10 && value <= std::numeric_limits<i32>::max() ? next : nullptr;
 }
@@ -28,7 +46,7 @@ const char* read(const char* start, const char* end, f32& out) {
   u64 value = 0;
   const char *first = start + negative, *point = read_digits(first, value);
   const bool has_point = *point == '.';
-  const char* next = has_point ? read_digits(point + 1, value) : point;
+  const char* next = has_point ? read_many_digits(point + 1, end, value) : point;
   const i64 digits = next - first - has_point;
   if (digits > 0 && digits <= 15 && (*next | 32) != 'e') {  // both are exact, so the quotient is rounded once
     const f32 size = static_cast<i64>(value) / kTens[next - point - has_point];

@@ -1,4 +1,4 @@
-"""Arrays that are read in slices: from memory, .npy, npz, safetensors and raw files."""
+"""Arrays that are read in slices: from memory, .npy, safetensors and raw files."""
 
 import bisect
 import itertools
@@ -6,8 +6,6 @@ import json
 import math
 import os
 import tokenize
-import zipfile
-import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +22,7 @@ from featstore.tensor.unified import UnifiedTensor
 if TYPE_CHECKING:
     from featstore.importers.workshop import Workshop
 
-NPY, ZIP = b"\x93NUMPY", b"PK\3\4"
+NPY = b"\x93NUMPY"
 _MOST_HEADER_BYTES = 64 << 20
 _SAFETENSORS = {
     "BOOL": "bool",
@@ -37,7 +35,6 @@ _SAFETENSORS |= {
     for name in ("int", "uint", "float")
     for bits in (8, 16, 32, 64)
 }
-_ZIP_ERRORS = zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError
 
 
 @dataclass
@@ -71,7 +68,7 @@ class NotNumbers(ValueError):
     """An array that no table can hold."""
 
 
-def _torch_type(dtype: np.dtype[Any], name: str) -> torch.dtype:
+def torch_type(dtype: np.dtype[Any], name: str) -> torch.dtype:
     found = vars(torch).get(dtype.name)
     if not isinstance(found, torch.dtype):
         raise NotNumbers(
@@ -85,7 +82,7 @@ def of_memory(data: Any, name: str) -> Array:
         raise NotNumbers(f"{name} is not a dense tensor")
     if not isinstance(data, torch.Tensor | UnifiedTensor):
         data = np.asarray(data)
-    dtype = _torch_type(data.dtype, name) if isinstance(data, np.ndarray) else data.dtype
+    dtype = torch_type(data.dtype, name) if isinstance(data, np.ndarray) else data.dtype
 
     def read(start: int, stop: int) -> torch.Tensor:
         part = data[start:stop]
@@ -98,7 +95,7 @@ def of_table(table: Table) -> Array:
     return replace(of_memory(table.tensor(table.open()), table.label), table=table)
 
 
-def _of_bytes(
+def of_bytes(
     name: str,
     shape: tuple[int, ...],
     dtype: torch.dtype,
@@ -143,7 +140,7 @@ def of_files(
                 raise ValueError(f"{paths[part]} is cut short")
             start, buffer = start + count, buffer[count:]
 
-    return _of_bytes(str(paths[0]), shape, dtype, fill, shop)
+    return of_bytes(str(paths[0]), shape, dtype, fill, shop)
 
 
 def of_raw(
@@ -159,7 +156,7 @@ def of_raw(
     return of_files(paths, 0, (sum(sizes) // row_bytes, *tail), dtype, shop)
 
 
-def _npy_header(file: IO[bytes], name: str, size: int) -> tuple[tuple[int, ...], bool, Any]:
+def npy_header(file: IO[bytes], name: str, size: int) -> tuple[tuple[int, ...], bool, Any]:
     formats: Any = np.lib.format
     try:
         read = (
@@ -170,7 +167,7 @@ def _npy_header(file: IO[bytes], name: str, size: int) -> tuple[tuple[int, ...],
         shape, by_column, dtype = read(file)
     except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
         raise ValueError(f"{name} is not in NumPy's format: {error}") from None
-    _torch_type(dtype, name)
+    torch_type(dtype, name)
     if min(shape, default=0) < 0 or file.tell() + math.prod(shape) * dtype.itemsize > size:
         raise ValueError(
             f"{name} is cut short: {size:,} bytes cannot hold {dtype} of shape {shape}"
@@ -180,7 +177,7 @@ def _npy_header(file: IO[bytes], name: str, size: int) -> tuple[tuple[int, ...],
 
 def of_npy(path: Path, shop: "Workshop") -> Array:
     with path.open("rb") as file:
-        shape, by_column, dtype = _npy_header(file, str(path), path.stat().st_size)
+        shape, by_column, dtype = npy_header(file, str(path), path.stat().st_size)
         offset = file.tell()
     if not shape or not math.prod(shape):
         return of_memory(np.load(path), str(path))
@@ -190,53 +187,6 @@ def of_npy(path: Path, shop: "Workshop") -> Array:
     if by_column or not dtype.isnative:
         return mapped
     return replace(of_files([path], offset, shape, mapped.dtype, shop), whole=mapped.whole)
-
-
-def of_npz(path: Path, shop: "Workshop") -> dict[str, Array | NotNumbers]:
-    """NumPy cannot map a member, and would read it whole."""
-    try:
-        archive = zipfile.ZipFile(path)
-        return {
-            member.filename.removesuffix(".npy"): _of_member(
-                archive, member, f"{path}:{member.filename[:-4]}", shop
-            )
-            for member in archive.infolist()
-            if member.filename.endswith(".npy")
-        }
-    except _ZIP_ERRORS as error:
-        raise ValueError(f"{path} is damaged or cut short: {error}") from None
-
-
-def _of_member(
-    archive: zipfile.ZipFile, member: zipfile.ZipInfo, name: str, shop: "Workshop"
-) -> Array | NotNumbers:
-    stream = archive.open(member)
-    try:
-        shape, by_column, dtype = _npy_header(stream, name, member.file_size)
-    except NotNumbers as error:
-        return error
-    offset = stream.tell()
-
-    def fill(start: int, buffer: memoryview) -> None:
-        nonlocal stream
-        try:
-            if stream.tell() > offset + start:
-                stream = archive.open(member)
-            while (gap := offset + start - stream.tell()) and stream.read(min(gap, 1 << 20)):
-                pass  # seeking would turn the check of its CRC off
-            for first in range(0, len(buffer), 1 << 20):
-                part = buffer[first : first + (1 << 20)]
-                if len(data := stream.read(len(part))) < len(part):
-                    raise EOFError("it ends early")
-                part[:] = data
-        except _ZIP_ERRORS as error:
-            raise ValueError(f"{name} is damaged or cut short: {error}") from None
-
-    stored = shape[::-1] if by_column else shape or (1,)
-    array = _of_bytes(name, stored, _torch_type(dtype, name), fill, shop, not dtype.isnative)
-    if not shape:
-        return of_memory(array[:].reshape(()), name)
-    return of_memory(array.whole().T, name) if by_column else array
 
 
 def is_safetensors(path: Path) -> bool:

@@ -11,7 +11,7 @@ import torch
 
 from featstore.columns import sources
 from featstore.columns.frames import Frame
-from featstore.importers import arrays, pickles
+from featstore.importers import arrays, npz, pickles
 from featstore.importers.arrays import Array
 from featstore.importers.workshop import Workshop
 from featstore.tensor.unified import UnifiedTensor
@@ -27,8 +27,8 @@ def contents(path: Path, shop: Workshop, trusted: bool) -> Any:
             if arrays.is_safetensors(path)
             else pickles.load(path, trusted)
         )
-    if sources.starts_with(path, (arrays.ZIP, b"PK\5\6")):
-        return arrays.of_npz(path, shop) or None
+    if sources.starts_with(path, (npz.ZIP, b"PK\5\6")):
+        return npz.read(path, shop) or None
     return arrays.of_safetensors(path, shop) if arrays.is_safetensors(path) else None
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from featstore.columns.frames import Reading
 from featstore.columns.text import Text
-from featstore.importers import arrays, matrices, named, pickles
+from featstore.importers import arrays, matrices, named, npz, pickles
 from featstore.importers.arrays import Array
 from featstore.importers.dataset import SPLITS, Dataset, key_of
 from featstore.importers.workshop import Workshop
@@ -103,7 +103,7 @@ def triple(name: str, mark: str, where: object) -> tuple[str, str, str]:
 def _read_npz(dataset: Dataset, raw: Path, shop: Workshop) -> None:
     typed = not (raw / "data.npz").exists()
     for path in sorted(raw.glob("*.npz")):
-        for key, array in arrays.of_npz(path, shop).items():
+        for key, array in npz.read(path, shop).items():
             name = path.stem.removesuffix("_dict") if typed else key.removesuffix("_list")
             kind: Any = None if not typed else triple(key, "___", path) if "___" in key else key
             if not isinstance(array, Array) or not array.shape or name.startswith("graph"):

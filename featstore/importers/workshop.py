@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
+from featstore.columns import lines
 from featstore.columns.frames import Reading
 from featstore.importers.arrays import Array, of_table
 from featstore.store import array_files
@@ -87,7 +88,7 @@ class Workshop:
                 return compact.encode(counted, array.dtype, label, storage, self.draft.allocate)
             return (
                 self.spool(label, array.dtype, array.shape[1:], lasts=True)
-                .extend(self.slices(counted))
+                .extend(lines.ahead(self.slices(counted)))
                 .finish()
             )
 

@@ -138,6 +138,9 @@ class Draft:
     def commit(self, contents: Manifest) -> None:
         """`contents` has tables where the manifest's arrays stand."""
         entries: dict[Table, dict[str, Any]] = {}
+        for holder, field, _ in manifest.arrays(contents):  # the disk works while we take checksums
+            if isinstance(file := holder[field].open(), MappedFile) and file.checksum is None:
+                array_files.start_writing(file.fd)
         for holder, field, label in manifest.arrays(contents):
             table = holder[field]
             holder[field] = entries[table] = entries.get(table) or self._put(table, label)
