@@ -1,5 +1,6 @@
 """Reads a column of a chunk as numbers, ids or categories. What cannot be read is an error."""
 
+import unicodedata
 from typing import Any
 
 import numpy as np
@@ -141,7 +142,12 @@ def categories(chunk: Chunk, name: str) -> Any:
         raise chunk.error(0, name, f"has the type {array.type}, which has no categories") from None
     if _mask(pc.ends_with(text, ".0")).any():  # pandas writes integers so, beside missing ones
         text = pc.replace_substring_regex(text, r"^(-?[0-9]+)\.0$", r"\1")
-    return pc.if_else(pc.equal(text, ""), None, text)
+    text = pc.if_else(pc.equal(text, ""), None, text)
+    if not _mask(pc.match_substring_regex(text, r"\pM")).any():
+        return text
+    coded = text.dictionary_encode()  # an accent may be a character of its own, as macOS has it
+    joined = [unicodedata.normalize("NFC", own) for own in coded.dictionary.to_pylist()]
+    return pa.array(joined, text.type).take(coded.indices)
 
 
 def ids(chunk: Chunk, name: str) -> Keys:
@@ -166,6 +172,10 @@ def ids(chunk: Chunk, name: str) -> Keys:
     if (rounded := _matches(array, r"-?[0-9](?:[.,][0-9]{1,14})?[eE][+][0-9]+")).any():
         row = rounded.argmax()
         raise chunk.error(row, name, f"has {array[row].as_py()!r}{_ROUNDED}")
+    totals = _matches(array, "(?i:(?:grand |sub)?totals?|sum|average):?")
+    if totals.any() and raw_ids.from_arrow(array.filter(~totals)).narrowed().offsets is None:
+        row = totals.argmax()
+        raise chunk.error(row, name, f"has {array[row].as_py()!r} among integers; remove that row")
     whole = r"-?(?:0|[1-9][0-9]*)(?:[.,]0+)?|-?[0-9][.][0-9]{15,}[eE][+][0-9]+"
     keys = raw_ids.from_arrow(array).narrowed()
     if keys.kind == raw_ids.STRING and _matches(array, f"(?:{whole})").all():

@@ -60,7 +60,7 @@ def columns_of(frame: Frame, ends: Any) -> list[str]:
             f"{frame.name} has {len(names)} columns, and a list of edges has a row for each edge. "
             "If it is one, name its ends, as in --ends 1,2."
         )
-    return names[:2]
+    return names[:2][:: -1 if names[0] in dialect.TARGETS or names[1] in dialect.SOURCES else 1]
 
 
 def of_frame(

@@ -86,6 +86,8 @@ class _Reader:
             return matrices.read(path, matrices.IDS, self._shop)
         if entry["format"] == "torch":
             return arrays.of_memory(pickles.load(path, self._trusted), str(path))
+        if entry["format"] != "numpy":
+            raise ValueError(f"{path} has the format {entry['format']!r}, not csv, numpy or torch")
         return arrays.of_npy(path, self._shop)
 
     def _read_task(self, task: Any) -> None:

@@ -4,6 +4,7 @@ import csv
 import gzip
 import io
 import re
+import unicodedata
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -55,6 +56,7 @@ VARIANTS = {
     "upper case": headed(str.upper),
     "header again": lambda text: text + text.partition("\n")[0] + "\n",
     "trailing separators": lambda text: text.replace("\n", ",\n"),
+    "accents apart": lambda text: unicodedata.normalize("NFD", text),
     "ids as floats": lambda text: text.replace("\n10,", "\n10.0,"),
     "index of pandas": lambda text: "".join(
         f"{n - 1 if n else ''},{row}\n" for n, row in enumerate(text.split())
@@ -166,11 +168,12 @@ def test_doubt_is_an_error_that_an_option_settles(read, nodes, message, options,
         (None, "3\n1 2\n2 3\n3 1\n", "edges.csv, line 1: '3' has 1 field"),
         (None, "ann,bob\ncy,di\n", "line 1: 'ann, bob' may be a header or a row"),
         (None, "0,1,2,3,4,5\n1,2,3,4,5,0\n", "has a row for each edge"),
+        (NODES + "Total,4.875,1005.5,\n", None, "line 5: column 'id' has 'Total' among integers"),
         (None, "# nothing\n", "edges.csv has no rows"),
         (None, b"1,2\n\0\0", "line 2: there is a zero byte"),
         (None, gzip.compress(b"1,2\n" * 99)[:-9], "edges.csv is damaged or cut short"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_wrong_files(read, tmp_path, nodes, edges, message):
     with pytest.raises(ValueError, match=message):
