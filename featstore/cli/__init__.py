@@ -31,7 +31,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as into `head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
-    except (OSError, ValueError, TypeError, IndexError, MemoryError, WorkerError) as error:
+    except (
+        OSError,
+        ValueError,
+        TypeError,
+        IndexError,
+        MemoryError,
+        NotImplementedError,
+        WorkerError,
+    ) as error:
         print(f"featstore: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -8,33 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from featstore.columns import lines, spelling
-from featstore.columns.frames import Reading, canonical
+from featstore.columns import lines, roles, spelling
+from featstore.columns.frames import NoRows, Reading, canonical
 from featstore.columns.lines import BLANKS
 
-IDS = ("id", "node_id", "nodeid", "node id", "node", "_id", "key")
-SOURCES = ("source", "src", "from", "source_id", "src_id", "from_id", "fromnodeid", "head", "start")
-TARGETS = (
-    "target",
-    "dst",
-    "to",
-    "target_id",
-    "dst_id",
-    "to_id",
-    "tonodeid",
-    "tail",
-    "end",
-    "destination",
-    "dest",
-)
-LABELS = ("label", "labels", "class", "y")
-_USUAL = {*IDS, *SOURCES, *TARGETS, *LABELS, "name", "split", "id_1", "id1", "node1", "node_1"}
 _SEPARATORS = ("\t", ";", "|", ",", BLANKS)  # the first that fits is taken
 _SAMPLE_ROWS, _SAMPLE_BYTES = 300, 1 << 18
-
-
-class NoRows(ValueError):
-    pass
 
 
 class Dialect(NamedTuple):
@@ -107,17 +86,20 @@ def _choose(path: Path, reading: Reading) -> _Sample:
     assert best is not None
     # Decimal commas, or spaces in names, can split rows as evenly as the true separator does.
     best = next(own for own in samples if own.fit >= 0.6 * best.fit and _is_sound(own, best))
-    if not best.fit:
-        return best
-    if best.separator == "\t" and samples[-1].separator == BLANKS:
-        blanks = samples[-1]  # lists of numbers often mix the two
-        if blanks.width == best.width and all(map(spelling.is_number, blanks.rows[-1].cells)):
-            return (
-                blanks
-                if blanks.fit >= best.fit and blanks.fit > 0.9 and reading.header is not True
-                else best
-            )
+    if best.fit and not _all_numbers(best):
+        rivals = [own for own in samples if own.fit >= best.fit and own is not best]
+        better = [own for own in rivals if _all_numbers(own)]
+        if best.separator == "|" and not any(map(spelling.is_number, best.rows[-1].cells)):
+            better += [own for own in rivals if own.separator == ","]  # bars often join lists
+        best = (*better, best)[0]
+    if best.separator == "\t" and samples[-1].fit > best.fit and _all_numbers(samples[-1]):
+        return samples[-1]  # lists of numbers often mix tabs and spaces
     return best
+
+
+def _all_numbers(sample: _Sample) -> bool:
+    cells = (cell for row in sample.rows[len(sample.rows) // 2 :][:20] for cell in row.cells[:50])
+    return all(spelling.is_number(cell) or spelling.is_missing(cell) for cell in cells)
 
 
 def _is_sound(sample: _Sample, best: _Sample) -> bool:
@@ -149,13 +131,21 @@ def find(path: Path, reading: Reading, wanted: Collection[str]) -> Dialect:
         )  # only the data ends with one
     titles = list(itertools.takewhile(lambda row: _is_title(row, width), rows[:-1]))
     first, *body = rows[len(titles) :]
-    known = _USUAL | {canonical(name) for name in wanted if not str(name).isdigit()}
+    known = roles.USUAL | {canonical(name) for name in wanted if not str(name).isdigit()}
     named = reading.header
     if len(first.cells) != width:
         named = False  # reading reports the row
     elif named is None:
         named = _is_header(f"{path}, line {first.line}", first.cells, body, known, width)
     names: list[str | None] = [*first.cells] if named else [None] * width
+    short = titles[-1] if titles and len(titles[-1].cells) == width - 1 else None
+    if short and reading.header is None and not named and (width > 2 or not _is_wordy(short)):
+        if short.text[:1] != b'"' and not known & set(map(canonical, short.cells)):
+            raise ValueError(
+                f"{path}, line {short.line}: {lines.shown(short.text)} has a field less than the "
+                "rows. If it is a title, pass --no-header; if commas mark decimals, --separator."
+            )
+        names = [None, *titles.pop().cells]  # R gives its row names no heading
     above = [row for row in comments if row.line < first.line]
     if not named and above and reading.header is None:
         cells = lines.fields(above[-1].text.lstrip(lines.MARKS + b" \t"), separator, reading.quotes)
@@ -209,7 +199,8 @@ def _is_header(place: str, cells: list[str], body: list[_Row], known: set[str], 
         fractions = any("." in cell for own in columns[-2:] for cell in own)
         if counting and (not cells[0] or familiar):
             return True
-        if not (counting and len(numbers) > 2 and numbers[0] == "0" and fractions):
+        fractions = fractions and (len(numbers) > 2 or any("." in cell for cell in columns[0]))
+        if not (counting and numbers[0] == "0" and fractions):
             return False
     elif not words and (familiar or recurring or all(map(spelling.is_number, cells))):
         return familiar and not (recurring and sum(canonical(c) in known for c in cells) < width)

@@ -1,7 +1,6 @@
 """Fits transforms to a frame. Each step that needs statistics takes one pass over it."""
 
 import math
-import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any, NamedTuple
@@ -10,15 +9,13 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from featstore.columns import applying, transforms, values
+from featstore.columns import applying, roles, transforms, values
 from featstore.columns.frames import Frame, canonical
 from featstore.columns.transforms import Group, Number, Transforms
 from featstore.graph import checks, id_index, raw_ids
 from featstore.graph.id_index import Index, Zeros
 from featstore.graph.id_map import IdMap
 from featstore.tensor.table import Allocate, Table
-
-_LIKE_AN_ID = re.compile(r"(.*[ _.\-])?id|unnamed: \d+|__index_level_\d+__")
 
 
 class Wishes(NamedTuple):
@@ -58,11 +55,11 @@ def _listed(names: Any) -> list[Any]:
 
 def why_unused(frame: Frame, name: str) -> str | None:
     """Why a column is no feature unless it is named as one."""
-    if _LIKE_AN_ID.fullmatch(name) or (
-        name in frame.unnamed and len(frame.unnamed) < len(frame.names)
-    ):
-        return "has no name" if name in frame.unnamed else "is named like an id"
-    return None if frame.head and values.has_numbers(frame.head, name) else "is not numeric"
+    if roles.is_index(frame, name) or roles.LIKE_AN_ID.fullmatch(name):
+        return "is an index" if roles.is_index(frame, name) else "is named like an id"
+    if (chunk := values.first_values(frame, name)) is None:
+        return "is empty"
+    return None if values.has_numbers(chunk, name) else "is not numeric"
 
 
 def fit(
@@ -86,7 +83,7 @@ def fit(
     if wishes.features is None:
         free = [name for name in frame.names if name not in taken and name not in keys]
         names = [name for name in free if not why_unused(frame, name)]
-    numbers = [Number(name, values.numbers(frame.head, name).shape[1]) for name in names]
+    numbers = [Number(name, values.width_of(frame, name)) for name in names]
     totals = [(f"{by}_count", None, by) for by in counted]
     totals += [(f"{by}_{of}_sum", of, by) for of, by in summed]  # type: ignore[misc]
     every = [*names, *(name for name, _, _ in totals)]

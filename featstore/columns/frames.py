@@ -1,5 +1,6 @@
 """Named columns that can be read many times, in chunks that know where each row came from."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -32,9 +33,7 @@ class Chunk(NamedTuple):
 
     def column(self, name: str) -> pa.Array:
         array = self.table[name]
-        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
-        array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
-        return array.cast(pa.large_string()) if pa.types.is_string_view(array.type) else array
+        return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
 
     def only(self, mask: Any) -> "Chunk":
         kept = np.flatnonzero(mask)
@@ -58,7 +57,9 @@ class Frame:
     Attributes:
         names: Of the columns, in lower case. One without a name has its number, from 1.
         unnamed: Those columns.
+        index: The column that was the index of a pandas frame.
         notes: What reading it leaves out.
+        gap: Where reading has first skipped a row of empty cells between others.
     """
 
     def __init__(self, name: str, names: Sequence[str | None]) -> None:
@@ -68,6 +69,8 @@ class Frame:
             self.names.append(own or ("" if str(number) not in given else "column ") + str(number))
         self.unnamed = {own for own, named in zip(self.names, given, strict=True) if not named}
         self.notes: list[str] = []
+        self.index: str | None = None
+        self.gap: str | None = None
         if len(set(self.names)) < len(self.names):
             twice = next(own for own in self.names if self.names.count(own) > 1)
             raise ValueError(f"{name} has two columns called {twice!r}; rename one")
@@ -85,7 +88,14 @@ class Frame:
         return chunk and chunk._replace(table=chunk.table.slice(0, 1000))
 
     def count(self) -> int:
-        return sum(len(chunk.table) for chunk in self.chunks(self.names[:1]))
+        """For a frame whose rows go by their numbers."""
+        count = sum(len(chunk.table) for chunk in self.chunks(self.names[:1]))
+        if self.gap:
+            raise ValueError(
+                f"{self.gap}: a row has only empty cells, and without ids it is not clear whether "
+                "it counts. Remove it, or write NA in it."
+            )
+        return count
 
     def find(self, name: object, purpose: str) -> str:
         if canonical(name) not in self.names:
@@ -100,58 +110,49 @@ class Frame:
         return next((name for name in names if name in self.names), None)
 
 
-class Batches(Frame):
-    """Arrow batches, from a function that is given the columns' own names."""
-
-    def __init__(
-        self,
-        name: str,
-        schema: pa.Schema,
-        read: Callable[[list[str]], Iterator[pa.RecordBatch]],
-        reading: Reading,
-    ) -> None:
-        super().__init__(name, schema.names)
-        self._own, self._read = dict(zip(self.names, schema.names, strict=True)), read
-        self._reading = reading
-
-    def chunks(
-        self, names: Sequence[str], types: Mapping[str, pa.DataType] | None = None
-    ) -> Iterator[Chunk]:
-        own, start = [self._own[name] for name in names], 0
-        try:
-            for batch in self._read(own):
-                table = pa.table([batch.column(name) for name in own], names=list(names))
-                step = max(1, len(table) * self._reading.chunk_bytes // max(1, table.nbytes))
-                for part in (table.slice(first, step) for first in range(0, len(table), step)):
-                    yield Chunk(part, functools.partial(self._place, start), self._reading.decimal)
-                    start += len(part)
-                self._reading.advance(table.nbytes)
-        except (pa.ArrowException, OSError) as error:
-            raise ValueError(f"cannot read {self.name} from row {start} on: {error}") from None
-
-    def _place(self, start: int, row: int) -> str:
-        return f"{self.name}, row {start + row}"
+class NoRows(ValueError):
+    """A file is empty."""
 
 
 class Parts(Frame):
-    """Frames with the same columns, one after another. Each is opened when it is reached."""
+    """Frames with the same columns, one after another. Each is opened when it is reached.
 
-    def __init__(self, name: str, parts: Sequence[Callable[[], Frame]]) -> None:
-        first = parts[0]()
-        super().__init__(name, first.names)
-        self.unnamed, self._first, self._parts = first.unnamed, first.name, parts
+    A part comes with the columns that have one value throughout it.
+    """
+
+    def __init__(
+        self, name: str, parts: Sequence[tuple[Callable[[], Frame], Mapping[str, str | None]]]
+    ) -> None:
+        self._parts = parts
+        first, constants = next(self._opened(), (None, {}))
+        if first is None:
+            raise NoRows(f"{name} has no rows")
+        super().__init__(name, [*dict.fromkeys([*first.names, *constants])])
+        self.unnamed, self.index, self._first = first.unnamed, first.index, first.name
+
+    def _opened(self) -> Iterator[tuple[Frame, Any]]:
+        for make, constants in self._parts:
+            with contextlib.suppress(NoRows):
+                yield make(), constants
 
     def chunks(
         self, names: Sequence[str], types: Mapping[str, pa.DataType] | None = None
     ) -> Iterator[Chunk]:
-        for make in self._parts:
-            part = make()
-            if set(part.names) != set(self.names):
+        for part, constants in self._opened():
+            if {*part.names, *constants} != set(self.names):
                 raise ValueError(
-                    f"{part.name} has the columns {part.names}, and {self._first} has {self.names}"
+                    f"{part.name} has the columns {[*part.names, *constants]}, and {self._first} "
+                    f"has {self.names}"
                 )
-            yield from part.chunks(names, types)
+            stored = [name for name in names if name in part.names]
+            for chunk in part.chunks(stored or part.names[:1], types):
+                table = chunk.table
+                for name in set(names) - set(stored):
+                    value = pa.scalar(constants[name], pa.string())
+                    table = table.append_column(name, pa.repeat(value, len(table)))
+                yield chunk._replace(table=table)
             self.notes += [note for note in part.notes if note not in self.notes]
+            self.gap = self.gap or part.gap
 
 
 class Kept(Frame):
@@ -161,6 +162,7 @@ class Kept(Frame):
         """`keeps` gives the mask for a range of rows."""
         super().__init__(frame.name, frame.names)
         self.unnamed, self._frame, self._keeps = frame.unnamed, frame, keeps
+        self.index = frame.index
 
     def chunks(
         self, names: Sequence[str], types: Mapping[str, pa.DataType] | None = None

@@ -4,17 +4,19 @@ import functools
 import glob
 import os
 import re
-from collections.abc import Collection, Iterator, Mapping
+import urllib.parse
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from pyarrow import parquet
 
-from featstore.columns.frames import Batches, Frame, Parts, Reading
+from featstore.columns import batches
+from featstore.columns.frames import Frame, Parts, Reading, canonical
 from featstore.columns.text import Text
 
 _USUAL = Reading()
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
 def is_path(given: object) -> bool:
@@ -54,19 +56,23 @@ def frame_of(
 ) -> Frame:
     """`name` is for data that has no path. `wanted` helps to recognise a header."""
     if is_path(given) or (isinstance(given, list | tuple) and given and all(map(is_path, given))):
-        parts = [functools.partial(_file, path, reading, wanted) for path in paths_of(given)]
-        return (
-            parts[0]() if len(parts) == 1 else Parts(str(given) if is_path(given) else name, parts)
-        )
-    if not (
-        isinstance(given, Mapping) or hasattr(given, "__arrow_c_stream__") or hasattr(given, "iloc")
-    ):
+        paths = paths_of(given)
+        root = Path(given).expanduser() if is_path(given) else None
+        parts = [
+            (functools.partial(_file, own, reading, wanted), _partition(own, root)) for own in paths
+        ]
+        return parts[0][0]() if paths == [root] else Parts(str(root or name), parts)
+    is_table = hasattr(given, "__arrow_c_stream__") or hasattr(given, "iloc")
+    if not (is_table or isinstance(given, Mapping)):
         raise TypeError(f"{name} must be a path or a data frame, not {type(given).__name__}")
-    try:
-        table = pa.table(given)
-    except (pa.ArrowException, OverflowError) as error:
-        raise ValueError(f"Arrow cannot read {name}: {'; '.join(map(str, error.args))}") from None
-    return Batches(name, table.schema, lambda _: iter(table.to_batches()), reading)
+    return batches.of_memory(given, name, reading)
+
+
+def _partition(path: Path, root: Path | None) -> dict[str, str | None]:
+    """The columns that Hive and Spark keep in the names of folders."""
+    folders = path.relative_to(root).parts[:-1] if root and root.is_dir() else ()
+    pairs = (own.split("=", 1) for own in folders if "=" in own[1:])
+    return {canonical(k): None if v == _NO_VALUE else urllib.parse.unquote(v) for k, v in pairs}
 
 
 def _file(path: Path, reading: Reading, wanted: Collection[str]) -> Frame:
@@ -76,31 +82,9 @@ def _file(path: Path, reading: Reading, wanted: Collection[str]) -> Frame:
         return Text(path, reading, wanted)
     try:
         return (
-            _parquet(path, reading)
+            batches.of_parquet(path, reading)
             if starts_with(path, b"PAR1")
-            else arrow_file(path, str(path), reading)
+            else batches.of_arrow_file(path, str(path), reading)
         )
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"{path} is damaged or cut short: {error}") from None
-
-
-def arrow_file(path: Path, name: str, reading: Reading) -> Frame:
-    file = pa.ipc.open_file(pa.memory_map(str(path)))
-    return Batches(
-        name, file.schema, lambda _: map(file.get_batch, range(file.num_record_batches)), reading
-    )
-
-
-def _parquet(path: Path, reading: Reading) -> Frame:
-    def opened() -> Any:
-        return parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False)
-
-    def read(names: list[str]) -> Iterator[pa.RecordBatch]:
-        # In batches, as the offsets of a list column overflow at 2**31 values.
-        with opened() as file:
-            if (first := next(file.iter_batches(64, columns=names), None)) is not None:
-                rows = reading.chunk_bytes * len(first) // max(1, first.nbytes)
-                yield from file.iter_batches(max(1, min(rows, 1 << 20)), columns=names)
-
-    with opened() as file:
-        return Batches(str(path), file.schema_arrow, read, reading)

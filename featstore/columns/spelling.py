@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable
 
 MISSING = ("", "na", "n/a", "#n/a", "nan", "-nan", "null", "none", "<na>", "\\n")
+NO_CATEGORY = ("", "NA", "N/A", "#N/A", "NaN", "nan", "null", "NULL", "<NA>", "\\N")
 BOOLEANS = {"true": "1", "false": "0"}
 _SIGN, _POWER = "[+\\-\u2212]?", r"(?:[eE][+\-]?[0-9]+)?"
 

@@ -44,8 +44,12 @@ class Text(Frame):
     def _rows(self, block: Records) -> Records:
         """Without blank rows, comments, and the header, which joined files repeat."""
         separator, header = self._dialect.separator, self._dialect.header
-        kept = (block.lines >= self._dialect.first_line) & ~block.blank(separator)
-        first = block.first_bytes()
+        body, blank = block.lines >= self._dialect.first_line, block.blank(separator)
+        kept, first = body & ~blank, block.first_bytes()
+        for index in np.flatnonzero(body & blank & (first != ord("\n"))) if not self.gap else ():
+            if block.record(index).strip(b" ") and kept[index:].any():
+                self.gap = self._place(block.lines, index)
+                break
         if self._reading.comments is not False:
             marked = (first == lines.MARKS[0]) | (first == lines.MARKS[1])
             for index in np.flatnonzero(marked & kept) if self._reading.comments is None else ():

@@ -1,5 +1,6 @@
 """Reads a column of a chunk as numbers, ids or categories. What cannot be read is an error."""
 
+import itertools
 import unicodedata
 from typing import Any
 
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from featstore.columns import spelling
-from featstore.columns.frames import Chunk, is_text
+from featstore.columns.frames import Chunk, Frame, is_text
 from featstore.graph import raw_ids
 from featstore.graph.raw_ids import Keys
 
@@ -36,6 +37,27 @@ def _is_scalar(kind: Any) -> bool:
 def _stored(array: Any) -> Any:
     """Tensor columns are lists underneath."""
     return array.storage if isinstance(array, pa.ExtensionArray) else array
+
+
+def first_values(frame: Frame, name: str) -> Chunk | None:
+    """The first rows that have a value in a column."""
+    for chunk in itertools.chain([frame.head] if frame.head else [], frame.chunks([name])):
+        array = chunk.column(name)
+        if is_text(array):
+            cells = pc.utf8_lower(pc.utf8_trim_whitespace(array))
+            array = pc.if_else(pc.is_in(cells, pa.array(spelling.MISSING, cells.type)), None, cells)
+        if array.null_count < len(array):
+            present = _mask(array.is_valid())
+            return chunk._replace(table=chunk.table.select([name])).only(
+                present & (present.cumsum() <= 1000)
+            )
+    return None
+
+
+def width_of(frame: Frame, name: str) -> int:
+    chunk = first_values(frame, name)
+    is_list = chunk is not None and _is_list(_stored(chunk.column(name)).type)
+    return numbers(chunk, name).shape[1] if chunk is not None and is_list else 1
 
 
 def has_numbers(chunk: Chunk, name: str) -> bool:
@@ -142,7 +164,8 @@ def categories(chunk: Chunk, name: str) -> Any:
         raise chunk.error(0, name, f"has the type {array.type}, which has no categories") from None
     if _mask(pc.ends_with(text, ".0")).any():  # pandas writes integers so, beside missing ones
         text = pc.replace_substring_regex(text, r"^(-?[0-9]+)\.0$", r"\1")
-    text = pc.if_else(pc.equal(text, ""), None, text)
+    missing = [""] if chunk.typed else spelling.NO_CATEGORY
+    text = pc.if_else(pc.is_in(text, pa.array(missing, text.type)), None, text)
     if not _mask(pc.match_substring_regex(text, r"\pM")).any():
         return text
     coded = text.dictionary_encode()  # an accent may be a character of its own, as macOS has it

@@ -87,20 +87,24 @@ def from_integers(array: Array) -> Keys:
     return Keys(kind, np.ascontiguousarray(array, kind).view(np.int64))
 
 
+def plain(array: Any) -> Any:
+    """An Arrow array without dictionaries and views, which many of Arrow's functions refuse."""
+    if hasattr(array, "dictionary"):
+        return plain(array.dictionary).take(array.indices)
+    return array.cast("large_string") if str(array.type) == "string_view" else array
+
+
 def from_arrow(array: Any, start: int = 0) -> Keys:
     import pyarrow as pa
 
-    if isinstance(array, pa.ChunkedArray):
-        array = array.combine_chunks()
-    if pa.types.is_dictionary(array.type):
-        array = array.dictionary_decode()
+    array = plain(array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array)
     if array.null_count:
         raise ValueError(
             f"the id at position {start + array.is_null().index(True).as_py()} is missing"
         )
     if pa.types.is_integer(array.type):
         return from_integers(array.to_numpy())
-    if str(array.type) not in ("string", "large_string", "string_view"):
+    if str(array.type) not in ("string", "large_string"):
         raise _wrong_type(array.type)
     array = array.cast(pa.large_string())
     _, offsets, data = array.buffers()

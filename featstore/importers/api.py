@@ -121,9 +121,17 @@ def import_data(
             old = None if like is None else opening.open(like)
             if old is not None:
                 refresh.check(old, like)
-            names = [edge_features] if isinstance(edge_features, str) else list(edge_features)
+            names = [edge_features] if isinstance(edge_features, str) else list(edge_features or ())
             options = Options(
-                *(id, label, split, ends, names or None, undirected, storage),
+                *(
+                    id,
+                    label,
+                    split,
+                    ends,
+                    None if edge_features == () else names,
+                    undirected,
+                    storage,
+                ),
                 *(drop_duplicates, drop_unknown, raw, trust_pickle, wishes),
             )
             store = lists.Importer(shop, options, old).run(nodes, edges, tables or {})

@@ -72,7 +72,7 @@ def torch_type(dtype: np.dtype[Any], name: str) -> torch.dtype:
     found = vars(torch).get(dtype.name)
     if not isinstance(found, torch.dtype):
         raise NotNumbers(
-            f"{name} holds {'Python objects' if dtype.hasobject else dtype}, not numbers"
+            f"{name} holds {'objects' if dtype.hasobject else dtype}, not a dense array of numbers"
         )
     return found
 

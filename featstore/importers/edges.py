@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from featstore.columns import applying, dialect, values
+from featstore.columns import applying, values
 from featstore.columns.frames import Frame
 from featstore.columns.transforms import Number
 from featstore.graph import raw_ids
@@ -30,6 +30,9 @@ class Piece(NamedTuple):
 
 def of_array(array: Array, shop: Workshop) -> Iterator[Piece]:
     pairs, step = dataset.pairs(array, False), shop.chunk_bytes // 16
+    shop.read += [f"the sources in the first row of the 2 x 2 {array.name}"] * (
+        array.shape == (2, 2)
+    )
     for start in range(0, pairs.shape[1], step):
         sources, targets = map(raw_ids.from_integers, pairs[:, start : start + step])
         shop.advance(2 * sources.length * pairs.itemsize)
@@ -40,34 +43,11 @@ def _position(name: str, start: int, row: int) -> str:
     return f"{name}, edge {start + row}"
 
 
-def columns_of(frame: Frame, ends: Any) -> list[str]:
-    if ends is not None:
-        if isinstance(ends, str) or len(ends) != 2:
-            raise ValueError(
-                f"ends must name two columns, the sources' and the destinations', not {ends!r}"
-            )
-        return [frame.find(name, "the edges' ends") for name in ends]
-    if (source := frame.first_of(dialect.SOURCES)) and (target := frame.first_of(dialect.TARGETS)):
-        return [source, target]
-    headed = len(frame.unnamed) < len(frame.names)
-    others = ("id", "edge_id", "eid", "index", "unnamed: 0", *(frame.unnamed if headed else ()))
-    names = [name for name in frame.names if name not in others]
-    names = names if len(names) > 1 else frame.names
-    if len(names) < 2:
-        raise ValueError(f"{frame.name} has one column, and edges need two; see --separator")
-    if len(names) > 4 and not headed:
-        raise ValueError(
-            f"{frame.name} has {len(names)} columns, and a list of edges has a row for each edge. "
-            "If it is one, name its ends, as in --ends 1,2."
-        )
-    return names[:2][:: -1 if names[0] in dialect.TARGETS or names[1] in dialect.SOURCES else 1]
-
-
 def of_frame(
     frame: Frame, ends: Sequence[str], features: Sequence[str], shop: Workshop
 ) -> Iterator[Piece]:
-    head, names = frame.head, [frame.find(name, "the edges' features") for name in features]
-    numbers = [Number(name, values.numbers(head, name).shape[1] if head else 1) for name in names]
+    names = [frame.find(name, "the edges' features") for name in features]
+    numbers = [Number(name, values.width_of(frame, name)) for name in names]
     shop.left_out += [
         f"the column {name!r} of {frame.name}"
         for name in frame.names

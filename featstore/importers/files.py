@@ -1,5 +1,6 @@
 """Tells a file of arrays by its content, and reads it."""
 
+import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from featstore.columns import sources
+from featstore.columns import batches, sources
 from featstore.columns.frames import Frame
+from featstore.graph import raw_ids
 from featstore.importers import arrays, npz, pickles
 from featstore.importers.arrays import Array
 from featstore.importers.workshop import Workshop
@@ -35,11 +37,7 @@ def contents(path: Path, shop: Workshop, trusted: bool) -> Any:
 def array_of(given: Any, name: str, shop: Workshop, raw: str | None, trusted: bool) -> Array | None:
     """The one array that a user names, or None for what may be a frame."""
     if not sources.is_path(given):
-        is_list = isinstance(given, list | tuple | range) and not (
-            given and sources.is_path(given[0])
-        )
-        is_array = is_list or isinstance(given, np.ndarray | torch.Tensor | UnifiedTensor)
-        return _ranked(arrays.of_memory(given, name)) if is_array else None
+        return _ranked(arrays.of_memory(given, name)) if _is_array(given) else None
     path, key = Path(given).expanduser(), None
     if parts := _parts(path):
         return _of_parts(parts, raw, shop)
@@ -61,6 +59,32 @@ def array_of(given: Any, name: str, shop: Workshop, raw: str | None, trusted: bo
     if isinstance(found, Exception):
         raise found
     return _ranked(found if isinstance(found, Array) else arrays.of_memory(found, str(path)))
+
+
+def _is_array(given: Any) -> bool:
+    if isinstance(given, list | tuple):  # tuples in a list are rows
+        is_nested = bool(given) and isinstance(given[0], list)
+        first = next(iter(given[0] if is_nested else given), 0)
+        return not isinstance(first, str | os.PathLike | tuple)
+    is_text = isinstance(given, np.ndarray) and given.dtype.kind in "OUT"
+    return isinstance(given, range | np.ndarray | torch.Tensor | UnifiedTensor) and not is_text
+
+
+def _as_columns(given: Any, name: str) -> Any:
+    """A single column, or a list of rows, as a dict of columns."""
+    if hasattr(given, "to_frame") and not hasattr(given, "columns"):
+        return given.to_frame()
+    if not isinstance(given, list | tuple | np.ndarray):
+        return given
+    if not isinstance(first := given[0], list | tuple | np.ndarray):
+        is_paths = (
+            isinstance(first, os.PathLike)
+            or name in ("nodes", "edges")
+            or os.path.exists(str(first))
+        )
+        return given if is_paths else {"value": list(given)}
+    columns = zip(*given, strict=True) if isinstance(first, tuple) or len(given) != 2 else given
+    return {str(number): list(own) for number, own in enumerate(columns, 1)}
 
 
 def _ranked(array: Array) -> Array:
@@ -103,6 +127,7 @@ def _of_parts(paths: list[Path], raw: str | None, shop: Workshop) -> Array:
 
 def frame_of(given: Any, name: str, shop: Workshop, wanted: list[str]) -> Frame:
     """As `sources.frame_of`. A stream can be read only once, so it goes to a file first."""
+    given = _as_columns(given, name)
     if not hasattr(given, "__arrow_c_stream__") or hasattr(given, "__len__"):
         return sources.frame_of(given, name, shop.reading, wanted)
     reader, (fd, path) = pa.RecordBatchReader.from_stream(given), shop.draft.new_file()
@@ -114,5 +139,6 @@ def frame_of(given: Any, name: str, shop: Workshop, wanted: list[str]) -> Frame:
     )
     with open(fd, "wb") as file, pa.ipc.new_file(file, plain) as writer:
         for batch in reader:
-            writer.write_table(pa.table(batch).cast(plain))
-    return sources.arrow_file(Path(path), name, shop.reading)
+            columns = [raw_ids.plain(own) for own in batch.columns]
+            writer.write_table(pa.table(columns, batch.schema.names).cast(plain))
+    return batches.of_arrow_file(Path(path), name, shop.reading)

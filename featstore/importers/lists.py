@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from featstore.columns import applying, dialect, fitting, values
+from featstore.columns import applying, fitting, roles
 from featstore.columns.frames import Frame, canonical
-from featstore.graph import raw_ids
 from featstore.graph.id_map import IdMap
 from featstore.importers import dataset, edges, files, refresh, targets
 from featstore.importers.arrays import Array
+from featstore.importers.dataset import SPLITS
 from featstore.importers.nodes import Nodes
 from featstore.importers.options import Options
 from featstore.importers.tables import Tables
@@ -39,15 +39,18 @@ class Importer:
             if found is not None and "feat" in opened:
                 raise ValueError(f"{found.name} becomes 'feat', so no other table can")
             opened = opened if found is None else {"feat": found, **opened}
-            self._count_from(opened.get("feat", opened.get("label")))
+            self._count_from(opened, edge_list is not None)
         joined = None if edge_list is None else self._read_edges(self._open(edge_list, "edges"))
+        if self._old is not None and self._nodes.count is None:
+            self._nodes.count = self._nodes.old_count
         for name, table in opened.items():
             self._tables.read(name, table, joined)
         if self._nodes.index is not None:
             store.ids = IdMap._holding(self._nodes.index.known, shop.draft.allocate)
         if self._old is not None:
-            refresh.carry_over(self._old, store, shop)
+            refresh.carry_over(self._old, store, self._tables.of_edges, shop)
         recipe = replace(self._options, id=self._nodes.column or self._options.id).recipe()
+        recipe |= {"columns": self._tables.columns, "edge_tables": self._tables.of_edges}
         store._extras = store._extras._replace(recipe=recipe)
         return store
 
@@ -57,19 +60,30 @@ class Importer:
         wanted = [*options.names(), self._nodes.column or "id"]
         return files.frame_of(given, name, self._shop, wanted) if array is None else array
 
-    def _count_from(self, first: Array | Frame | None) -> None:
-        """With no list of nodes, the features or the labels tell which nodes there are."""
+    def _count_from(self, tables: Mapping[str, Array | Frame], has_edges: bool) -> None:
+        """With no list of nodes, the features tell which there are; else the edges, or a table."""
+        first, others = (
+            tables.get("feat"),
+            [own for name, own in tables.items() if name not in SPLITS],
+        )
+        if first is None and self._old is None:
+            if isinstance(tables.get("label"), Array):
+                first = tables["label"]
+            elif others and not has_edges:
+                first = others[0]
         if isinstance(first, Frame):
-            self._number(first, targets.COLUMNS if len(first.names) > 1 else first.names)
+            self._number(first, roles.LABELS if len(first.names) > 1 else first.names)
         elif self._given.id:
             raise ValueError("id needs nodes with columns: text, Parquet or a frame")
-        elif first is not None:
+        elif first is None and self._old is None and not has_edges:
+            raise ValueError("a split needs nodes or edges")
+        elif first is not None and self._old is None:
             self._nodes.by_position(len(first))
             self._shop.read.append(f"{len(first):,} nodes, numbered by row, from {first.name}")
 
     def _number(self, frame: Frame, taken: Collection[str | None]) -> Frame:
         nodes, given = self._nodes, self._options.id
-        column = _likely_ids(frame, taken) if given is None else given and frame.find(given, "ids")
+        column = roles.ids(frame, taken) if given is None else given and frame.find(given, "ids")
         with self._shop.step("nodes"):
             if column:
                 frame = nodes.number(frame, column, self._options.drop_duplicates)
@@ -93,8 +107,10 @@ class Importer:
                 return listed.first_of([name for name in usual if name not in named])
             return listed.find(given, role) if given else None
 
-        label = column(options.label, targets.COLUMNS, "labels")
+        label = column(options.label, roles.LABELS, "labels")
         split = column(options.split, ["split"], "the split")
+        if fitted is not None and label in fitted._inputs():
+            raise ValueError(f"the old features are made from {label!r}, so it cannot be the label")
         frame = self._number(listed, {label, split, *named})
         with shop.step("labels"):
             if label:
@@ -121,7 +137,7 @@ class Importer:
     def _read_edges(self, given: Array | Frame) -> edges.Edges:
         options, shop, how = self._options, self._shop, ""
         if isinstance(given, Frame):
-            ends = edges.columns_of(given, options.ends)
+            ends = roles.ends(given, options.ends)
             pieces = edges.of_frame(given, ends, options.edge_features or (), shop)
             how = f", from {ends[0]!r} to {ends[1]!r},"
         elif options.edge_features:
@@ -135,26 +151,6 @@ class Importer:
             {None: found.pairs}, {None: self._nodes.count or 0}, bool(options.undirected), shop
         )
         if found.features is not None:
-            self._tables.put("edge_feat", found.features)
+            self._tables.put("edge_feat", found.features, of_edges=True)
         shop.left_out += given.notes if isinstance(given, Frame) else []
         return found
-
-
-def _likely_ids(frame: Frame, taken: Collection[str | None]) -> str | None:
-    """The column that is named so; or else the first, if it has distinct integers or words."""
-    if named := frame.first_of(dialect.IDS):
-        return named
-    is_index = frame.names[0] in frame.unnamed and len(frame.unnamed) < len(frame.names)
-    head = frame.head
-    for name in frame.names[: 1 + is_index][::-1]:  # pandas writes its own index first
-        if head is None or name in taken:
-            continue
-        try:
-            keys = values.ids(head, name)
-        except ValueError:
-            continue
-        if keys.kind == raw_ids.STRING and values.has_fractions(head, name):
-            continue
-        if len(keys.arrow().unique()) >= 0.9 * keys.length or name.endswith("_id"):
-            return name
-    return None

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from featstore.columns import dialect, lines, values
-from featstore.columns.frames import Frame, Reading
+from featstore.columns import lines, values
+from featstore.columns.frames import Frame, NoRows, Reading
 from featstore.columns.text import Text
 from featstore.importers import arrays
 from featstore.importers.arrays import Array
@@ -26,7 +26,7 @@ def read(path: Path, dtype: torch.dtype | None, shop: Workshop) -> Array:
         raise FileNotFoundError(f"{path} is missing")
     try:
         frame = Text(path, reading)
-    except dialect.NoRows:
+    except NoRows:
         return arrays.of_memory(torch.empty(0, 2 if dtype == IDS else 1, dtype=dtype), str(path))
     if frame.notes:
         raise ValueError(f"{frame.notes[0]}, does not belong in this layout")

@@ -59,6 +59,8 @@ def read(found: Any, name: str, shop: Workshop, split: object) -> Dataset:
             f"{name} has neither features nor edges under their usual names, only {list(found)}. "
             f"Name them, as in --nodes {name}:NAME --edges {name}:NAME."
         )
+    if split not in (None, 0, "0") and not any("--split" in own for own in shop.left_out):
+        raise ValueError(f"{name} has no choice of splits, so there is no split {split!r}")
     return dataset
 
 
@@ -139,10 +141,13 @@ def single(array: Array) -> int:
 
 
 def _one_split(array: Array, nodes: int | None, split: object, shop: Workshop) -> Array:
-    if "mask" in array.name.lower().rpartition(":")[2] and array.dtype != torch.bool:
+    is_mask = "mask" in array.name.lower().rpartition(":")[2] or (
+        array.shape == (nodes,) and len(array) > 2 and np.isin(array.whole(), (0, 1)).all()
+    )
+    if is_mask and array.dtype != torch.bool:
         array = arrays.of_memory(array.whole() != 0, array.name)
     if len(array.shape) != 2 or array.shape[1] == 1:
-        return array
+        return array  # it serves all splits
     by_row = array.whole().T if len(array) == (nodes or max(array.shape)) else array.whole()
     if not (str(split or 0).isdecimal() and (index := int(str(split or 0))) < len(by_row)):
         raise ValueError(f"{array.name} has the splits 0 to {len(by_row) - 1}, and not {split!r}")

@@ -55,7 +55,7 @@ class Nodes:
         self.index = None if old is None else Index(old.ids._keys, shop.zeros)
         self.count: int | None = None
         self.old_count = 0 if old is None else len(old.ids)
-        self.listed = 0
+        self.listed = self.old_count
         self.frame: Frame | None = None
         self.column: str | None = None
         self._rows: Any = None  # of each listed node, or -1; None if they are 0, 1, ...
@@ -104,6 +104,10 @@ class Nodes:
                 self._shop.read.append(f"all ids as text, for {keys.item(row)!r} at {place(row)}")
         return self.index.add(keys)
 
+    def knows(self, keys: Keys) -> bool:
+        """Whether nearly all of these are raw ids of nodes."""
+        return self.index is not None and bool((self.find(keys) >= 0).mean() > 0.9)
+
     def find(self, keys: Keys) -> Any:
         """Rows, with -1 for unknown ids."""
         if self.index is not None:
@@ -144,6 +148,9 @@ class Nodes:
         If `joined`, the pieces come in an order of their own.
         """
         shop, old = self._shop, None if self.old is None else self.old.get(name)
+        keeps = old is not None and old.shape == (self.old_count, *tail)
+        if old is not None and keeps and old.dtype != dtype:
+            dtype = torch.promote_types(dtype, old.dtype)
         if self._rows is None and not joined and self.old is None:
             return shop.spool(name, dtype, tail).extend(piece for _, piece in pieces).array()
         assert self.count is not None
@@ -151,7 +158,9 @@ class Nodes:
         target, filled = table.tensor(table.open()), shop.zeros(self.count)
         if none is not None:
             target.fill_(none)
-        if old is not None and old.shape == (self.old_count, *tail):
+        if old is not None and keeps:
+            if old.storage == "int8":
+                shop.read.append(f"the old rows of {name!r}, rounded again to the new int8 ranges")
             filled[: self.old_count], start = 1, 0
             for part in shop.slices(arrays.of_memory(old, name)):
                 if none is not None and target.is_floating_point() and not part.is_floating_point():

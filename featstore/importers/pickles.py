@@ -116,13 +116,15 @@ def plain(value: Any) -> Any:
 
 def _from_record(record: _Record) -> Any:
     name, state = type(record).__name__, record.state
-    if name in ("_reconstruct", "scalar"):
+    if name == "_frombuffer":  # under protocol 5
+        state = (1, record.args[2], record.args[1], record.args[3] == "F", bytes(record.args[0]))
+    if name in ("_reconstruct", "_frombuffer", "scalar"):
         _, shape, kind, by_column, data = (
             state if state else (1, (), record.args[0], 0, record.args[1])
         )
         dtype = np.dtype(kind.args[0])
         if dtype.kind not in "biuf":
-            return None
+            return record
         flat = np.frombuffer(
             data if isinstance(data, bytes) else b"", dtype.newbyteorder(kind.state[1])
         )
@@ -131,7 +133,7 @@ def _from_record(record: _Record) -> Any:
         inner = record.args[3].get("_data") if isinstance(record.args[3], dict) else None
         return inner if inner is not None else record.args[0](*record.args[2])
     if not isinstance(state, dict):
-        return None
+        return record  # which holds no numbers, and is reported so
     if "_node_store_dict" in state:
         return plain(
             {

@@ -16,7 +16,7 @@ def check(old: FeatureStore, path: object) -> None:
         raise ValueError(f"--like needs a store with raw ids and no types, and {path} is not one")
 
 
-def carry_over(old: FeatureStore, store: FeatureStore, shop: Workshop) -> None:
+def carry_over(old: FeatureStore, store: FeatureStore, of_edges: list[str], shop: Workshop) -> None:
     """Link what has not been given anew. A table that no longer fits is an error, not a loss."""
     before, count = len(old.ids), len(store.ids)
     shop.read.append(f"{count - before:,} nodes that are new, after the old store's {before:,}")
@@ -24,7 +24,7 @@ def carry_over(old: FeatureStore, store: FeatureStore, shop: Workshop) -> None:
     for key, view in old.items():
         if key in store:
             continue
-        table, is_of_nodes = view._table, len(view) == before and key not in SPLITS
+        table, is_of_nodes = view._table, len(view) == before and key not in (*SPLITS, *of_edges)
         if key == "label" and is_of_nodes and count > before:
             spool = shop.spool(repr(key), view.dtype, tuple(view.shape[1:]))
             spool.extend(shop.slices(arrays.of_memory(view, "label")))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from featstore.columns import applying, dialect, fitting, values
+from featstore.columns import applying, fitting, roles, values
 from featstore.columns.frames import Chunk, Frame
 from featstore.graph import raw_ids
 from featstore.importers import dataset, targets
@@ -21,9 +21,13 @@ from featstore.store.feature_store import FeatureStore
 class Tables:
     def __init__(self, store: FeatureStore, nodes: Nodes, options: Options, shop: Workshop) -> None:
         self._store, self._nodes, self._options, self._shop = store, nodes, options, shop
+        recipe = (nodes.old._extras.recipe if nodes.old is not None else None) or {}
+        self.columns: dict[str, list[str]] = dict(recipe.get("columns") or {})  # of each table
+        self.of_edges: list[str] = list(recipe.get("edge_tables") or [])
 
-    def put(self, name: str, array: Array) -> None:
+    def put(self, name: str, array: Array, of_edges: bool = False) -> None:
         self._check_new(name)
+        self.of_edges = [own for own in self.of_edges if own != name] + [name] * of_edges
         if name == "label":
             self._store._put(name, dataset.labels(array, repr(name), self._shop))
         else:
@@ -38,25 +42,34 @@ class Tables:
     def read(self, name: str, given: Array | Frame, edges: Edges | None) -> None:
         nodes, shop = self._nodes, self._shop
         self._check_new(name)
+        if (
+            nodes.old is not None
+            and nodes.old.transforms
+            and name in nodes.old.transforms._outputs()
+        ):
+            raise ValueError(f"the old {name!r} was made from columns, so give them as --nodes")
+        how = ""
         with shop.step(name):
             if name in dataset.SPLITS:
                 spool = shop.spool(repr(name), torch.int64).extend(self._ids(name, given))
                 self._store._put(name, spool.finish())
             elif isinstance(given, Frame):
-                self._join(name, given)
+                column = self._column_of_ids(name, given)
+                self._join(name, given, column)
+                how = f", by the ids in its column {column!r}" if column else ", row by row"
             elif len(given) == nodes.listed and nodes.index is not None:
                 pieces = nodes.in_order(shop.slices(given), with_duplicates=True)
                 none = -1 if name == "label" else None
                 self.put(name, nodes.place(name, given.dtype, given.shape[1:], pieces, none))
             else:
                 self._check_length(name, given, None if name in ("feat", "label") else edges)
-                self.put(name, given)
-        shop.read.append(f"{name!r} from {given.name}")
+                self.put(name, given, of_edges=len(given) != nodes.listed)
+        shop.read.append(f"{name!r} from {given.name}{how}")
         shop.left_out += given.notes if isinstance(given, Frame) else []
 
     def _check_length(self, name: str, array: Array, edges: Edges | None) -> None:
         listed, count = self._nodes.listed, edges and edges.pairs.shape[1] + edges.dropped
-        if len(array) == listed or self._nodes.count is None:
+        if len(array) == listed:
             return
         if len(array) != count:
             nodes = f"{listed:,} nodes are listed" if listed else "no list gives the nodes an order"
@@ -76,32 +89,57 @@ class Tables:
         nodes, unknown = self._nodes, self._unknown(name)
         found: Iterator[tuple[raw_ids.Keys, Callable[[int], str]]]
         if isinstance(given, Frame):
-            column = given.first_of([nodes.column or "id", *dialect.IDS]) or given.names[0]
+            column, *others = [
+                n for n in given.names if not roles.is_index(given, n)
+            ] or given.names
+            if others:
+                raise ValueError(
+                    f"{given.name} must have one column, of ids, and has {given.names}"
+                )
             found = ((values.ids(own, column), own.place) for own in given.chunks([column]))
         elif given.shape[1:] not in ((), (1,)):
             raise ValueError(f"{given.name} must be ids or a mask, and has the shape {given.shape}")
-        elif given.dtype == torch.bool:
+        elif given.dtype in (torch.bool, torch.uint8):
             self._check_length(name, given, None)
             for rows, mask in nodes.in_order(self._shop.slices(given), with_duplicates=True):
-                yield rows[mask.numpy().reshape(-1)]
+                yield rows[mask.numpy().reshape(-1) > 0]
             return
         else:
             found = ((keys, lambda _: given.name) for keys in raw_ids.read(given.whole())[1])
+        seen = self._shop.zeros((nodes.count or 0) + 1)
         for keys, place in found:
             rows = nodes.find(keys)
             unknown.add(rows < 0, place, keys.item)
+            if (twice := _repeated(rows, seen)).any():
+                raise ValueError(
+                    f"{place(int(twice.argmax()))}: {name!r} has the id "
+                    f"{keys.item(twice.argmax())!r} twice. A mask must be an array of booleans."
+                )
             yield rows[rows >= 0]
         unknown.settle(self._shop)
 
-    def _join(self, name: str, frame: Frame) -> None:
-        """By id if the frame has the nodes' column of ids, and otherwise row by row."""
+    def _column_of_ids(self, name: str, frame: Frame) -> str | None:
         nodes = self._nodes
-        named = [own for own in (nodes.column, *dialect.IDS) if own and own not in frame.unnamed]
-        column = frame.first_of(named)
         if frame is nodes.frame:
-            column = nodes.column
-        elif name == "label" and len(frame.unnamed) == len(frame.names) == 2:
-            column = frame.names[0]
+            return nodes.column
+        named = [own for own in (nodes.column, *roles.IDS) if own and own not in frame.unnamed]
+        if (column := frame.first_of(named)) or len(frame.names) == 1 or frame.head is None:
+            return column
+        if name == "label" and len(frame.unnamed) == len(frame.names) == 2:
+            return frame.names[0]
+        column = roles.ids(frame, roles.LABELS)
+        if column is None or (
+            roles.is_index(frame, column)
+            and column in frame.unnamed
+            and values.ids(frame.head, column).offsets is None
+        ):
+            return None
+        is_named = roles.LIKE_AN_ID.fullmatch(column)
+        return column if is_named or nodes.knows(values.ids(frame.head, column)) else None
+
+    def _join(self, name: str, frame: Frame, column: str | None) -> None:
+        """By the ids in a column, or else row by row."""
+        nodes = self._nodes
         also = [column] if column else []
         if column is None and (count := frame.count()) != nodes.listed:
             raise ValueError(
@@ -115,8 +153,8 @@ class Tables:
             return self._by_id(made, column, name)
 
         if name == "label":
-            others = [own for own in frame.names if own != column]
-            source = frame.first_of(targets.COLUMNS) or (others[0] if len(others) == 1 else None)
+            others = [n for n in frame.names if n != column and not roles.is_index(frame, n)]
+            source = frame.first_of(roles.LABELS) or (others[0] if len(others) == 1 else None)
             if source is None:
                 raise ValueError(
                     f"{frame.name} must have one column of labels, or one called label"
@@ -124,7 +162,9 @@ class Tables:
             chunks = frame.chunks([source, *also])
             labels = targets.Labels(frame, source, self._store, nodes, self._shop)
             return labels.put(pieces((own, labels.read(own)) for own in chunks), bool(column))
-        fitted = fitting.fit(frame, fitting.Wishes(), also)
+        taken = [*also, *((*roles.LABELS, "split") if name == "feat" else ())]
+        fitted = fitting.fit(frame, fitting.Wishes(self.columns.get(name)), taken)
+        self.columns[name] = fitted._inputs()
         if not (width := len(fitted.columns)):
             raise ValueError(f"{frame.name} has no columns of numbers for {name!r}")
         made = ((chunk, own["feat"]) for chunk, own in applying.pieces(fitted, frame, also))
@@ -139,12 +179,19 @@ class Tables:
         unknown, seen = self._unknown(name), self._shop.zeros((self._nodes.count or 0) + 1)
         for chunk, piece in made:
             keys = values.ids(chunk, column)
-            rows, kept = self._nodes.find(keys), np.zeros(keys.length, bool)
-            kept[np.unique(rows, return_index=True)[1]] = True
-            kept &= (seen[rows] == 0) & (rows >= 0)
-            seen[rows] = 1
+            rows = self._nodes.find(keys)
+            kept = ~_repeated(rows, seen) & (rows >= 0)
             unknown.add(rows < 0, chunk.place, keys.item)
             twice.add(~kept & (rows >= 0), chunk.place, keys.item)
             yield rows[kept], piece[kept]
         unknown.settle(self._shop)
         twice.settle(self._shop)
+
+
+def _repeated(rows: Any, seen: Any) -> Any:
+    """Which known rows have come before. `seen` has a last element for those that are unknown."""
+    later = np.ones(len(rows), bool)
+    later[np.unique(rows, return_index=True)[1]] = False
+    found = (later | (seen[rows] > 0)) & (rows >= 0)
+    seen[rows] = 1
+    return found

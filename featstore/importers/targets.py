@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from featstore.columns import dialect, spelling, values
-from featstore.columns.frames import Chunk, Frame, is_text
+from featstore.columns import spelling, values
+from featstore.columns.frames import Chunk, Frame
 from featstore.graph import raw_ids
 from featstore.graph.id_index import Index
 from featstore.importers import dataset
@@ -18,7 +18,6 @@ from featstore.importers.nodes import Nodes, Pieces
 from featstore.importers.workshop import Workshop
 from featstore.store.feature_store import FeatureStore
 
-COLUMNS = (*dialect.LABELS, "target")
 _MOST_CLASSES = 1_000_000
 _ROLES = {"train": 1, "training": 1, "val": 2, "valid": 2, "validation": 2, "dev": 2, "test": 3}
 _ROLES |= dict.fromkeys(spelling.MISSING, 0)
@@ -34,8 +33,9 @@ class Labels:
         self._classes: Index | None = None
         self._tail: tuple[int, ...] = ()
         known = [] if nodes.old is None else list(nodes.old.class_names or ())
-        if not (known or _is_text(frame, column)):
-            width = values.numbers(frame.head, column).shape[1] if frame.head else 1
+        first = values.first_values(frame, column)
+        if not known and (first is None or values.has_numbers(first, column)):
+            width = values.width_of(frame, column)
             self._tail = (width,) * (width > 1)
             return
         if nodes.old is not None and "label" in nodes.old and not known:
@@ -64,24 +64,15 @@ class Labels:
         if table.dtype == torch.float64:  # targets for regression
             table = shop.spool(label, torch.float32, self._tail).extend(shop.slices(array)).finish()
         self._store._put("label", table)
-        shop.read.append(f"{label} from the column {self._column!r}")
+        none = sum(int(part.isnan().sum() + (part == -1).sum()) for part in shop.slices(array))
+        without = f", with none for {none:,} nodes" * bool(
+            none and table.dtype == torch.int64 and not self._tail
+        )
+        shop.read.append(f"{label} from the column {self._column!r}{without}")
 
 
 def _index_of(names: list[str]) -> Index:
     return Index(raw_ids.from_arrow(pa.array(names, pa.string())))
-
-
-def _is_text(frame: Frame, column: str) -> bool:
-    """By the first rows that have a label."""
-    for chunk in frame.chunks([column]):
-        if not is_text(chunk.column(column)):
-            if chunk.column(column).null_count < len(chunk.table):
-                return False
-            continue
-        cells = values.categories(chunk, column).drop_null().unique()[:1000].to_pylist()
-        if cells := [cell for cell in cells if not spelling.is_missing(cell)]:
-            return not spelling.are_numbers(cells)
-    return False
 
 
 def read_split(

@@ -150,8 +150,8 @@ def _too_large(what: object, size: int) -> str:
     return f"{what} has {format_size(size)}, and a manifest may have {format_size(MOST_BYTES)}"
 
 
-class NewerVersion(ValueError):
-    """The store is not damaged."""
+class Unknown(ValueError):
+    """A manifest is not damaged, and not ours to replace."""
 
 
 def read_bytes(folder: Path) -> bytes:
@@ -176,9 +176,9 @@ def parse(text: bytes, folder: Path) -> Manifest:
     except (ValueError, RecursionError) as error:
         raise damaged(folder, f"it is truncated, or not JSON ({error})") from None
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise ValueError(f"{folder} is not a store: its {NAME} is another program's")
+        raise Unknown(f"{folder} is not a store: its {NAME} is another program's")
     if type(version := manifest.get("version")) is int and version > VERSION:
-        raise NewerVersion(
+        raise Unknown(
             f"{folder} has format version {version}, and this featstore reads up to {VERSION}; "
             "upgrade featstore"
         )

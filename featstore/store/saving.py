@@ -77,7 +77,7 @@ class Draft:
         try:
             old = manifest.parse(manifest.read_bytes(self.folder), self.folder)
             self._named = {label: own[field]["file"] for own, field, label in manifest.arrays(old)}
-        except manifest.NewerVersion:
+        except manifest.Unknown:
             raise
         except ValueError:
             if not self._data.is_dir():

@@ -1,5 +1,6 @@
 """Text as people save it gives the store that clean text gives, or an error with its line."""
 
+import bz2
 import csv
 import gzip
 import io
@@ -106,9 +107,25 @@ def test_snap_ids_with_gaps_and_ids_that_only_look_alike(read):
     assert edges_of(read(NODES, "dst,weight,src\n10,0.5,20\n").graph) == [[2, 1]]
 
 
+def test_layouts_that_look_like_others(read):
+    assert edges_of(read(edges="1 2 0,5\n2 3 0,7\n").graph) == [[0, 1], [1, 2]]
+    assert read("1,Toy,a|b\n2,Car,c|d\n").ids.decode([0, 1]).tolist() == [1, 2]
+    from_r = read('"a" "label"\n"x" 1 NA\n"y" 2 "cat"\n')
+    assert from_r.ids.decode([0, 1]).tolist() == ["x", "y"] and from_r.class_names == ["cat"]
+    assert from_r["feat"][:].tolist() == [[1], [2]] and from_r["label"][:].tolist() == [-1, 0]
+    late = "id\ta\tb\n" + "".join(
+        f"{n}\t{'1' * (n < 999)}\t{'2' * (n > 1100)}\n" for n in range(1200)
+    )
+    assert read(bz2.compress(late.encode(), 5), fill=0)["feat"][-1].tolist() == [0, 2]
+    for header, expected in (("u,v,start,end", [1, 2]), ("target_user,source_user,a,b", [2, 1])):
+        assert read(edges=f"{header}\n1,2,8,9\n").ids.decode([0, 1]).tolist() == expected
+
+
 @pytest.mark.parametrize(
     ("nodes", "message", "options", "values"),
     [
+        ("w\n0,5\n1,25\n", "line 1: 'w' has a field less", {"separator": ";"}, [0.5, 1.25]),
+        ("0,1\n0.5,0.25\n", "line 1: '0, 1' may be a header", {"header": True}, [0.5]),
         (
             "id;x\n1;1,234\n2;5\n",
             "line 2: column 'x' has '1,234', whose mark",
@@ -169,11 +186,12 @@ def test_doubt_is_an_error_that_an_option_settles(read, nodes, message, options,
         (None, "ann,bob\ncy,di\n", "line 1: 'ann, bob' may be a header or a row"),
         (None, "0,1,2,3,4,5\n1,2,3,4,5,0\n", "has a row for each edge"),
         (NODES + "Total,4.875,1005.5,\n", None, "line 5: column 'id' has 'Total' among integers"),
+        ("a,b\n0.1,0.2\n,\n0.3,0.4\n", None, "line 3: a row has only empty cells"),
         (None, "# nothing\n", "edges.csv has no rows"),
         (None, b"1,2\n\0\0", "line 2: there is a zero byte"),
         (None, gzip.compress(b"1,2\n" * 99)[:-9], "edges.csv is damaged or cut short"),
     ],
-    ids=range(13),
+    ids=range(14),
 )
 def test_wrong_files(read, tmp_path, nodes, edges, message):
     with pytest.raises(ValueError, match=message):

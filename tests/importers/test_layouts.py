@@ -230,6 +230,16 @@ def test_pyg_in_all_its_forms(bring, tmp_path, typed):
         bring(path)
 
 
+def test_what_a_torch_file_has_besides_dense_arrays_is_reported(bring, tmp_path, capsys):
+    sparse = torch.eye(4).to_sparse()
+    torch.save({"x": X, "adj_t": sparse}, tmp_path / "a.pt", pickle_protocol=5)
+    assert_same(bring(tmp_path / "a.pt")["feat"][:], torch.from_numpy(X))
+    assert "a.pt:adj_t holds objects" in capsys.readouterr().out.partition("Left out")[2]
+    torch.save({"x": sparse, "edge_index": EDGES}, tmp_path / "a.pt")
+    with pytest.raises(ValueError, match="a.pt:x holds objects, not a dense array"):
+        bring(tmp_path / "a.pt")
+
+
 class Acts:
     def __init__(self, path):
         self.path = str(path)
@@ -294,7 +304,7 @@ def test_npz_spellings(bring, tmp_path, save):
         ),
         ({"x": X, "test_ids": [-1]}, "test_ids: 1 id is out of range"),
         ({"x": X, "edges": X}, r"shape \(2, E\) or \(E, 2\)"),
-        ({"x": np.array(["a"])}, "a.npz:x holds <U1, not numbers"),
+        ({"x": np.array(["a"])}, "a.npz:x holds <U1, not a dense array"),
     ],
 )
 def test_wrong_arrays(bring, tmp_path, arrays, message):

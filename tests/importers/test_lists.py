@@ -46,6 +46,7 @@ def test_frames_of_every_library_agree(bring, capsys):
         pandas.DataFrame,
         lambda own: pandas.DataFrame(own).astype("category"),
         polars.DataFrame,
+        lambda own: polars.DataFrame(own).cast({polars.String: polars.Categorical}),
         lambda own: pa.table(own).to_reader(1),
     ):
         assert_same_store(bring(nodes=make(NODES), edges=make(EDGES), **OPTIONS), store)
@@ -146,6 +147,73 @@ def test_labels_and_splits_as_tables(bring, tmp_path):
     assert targets.dtype == torch.float32 and targets[0] == 0.5 and targets[1].isnan()
 
 
+@pytest.mark.parametrize("index", [[1, 2, 3], range(1, 4), [2, 3, 1], ["a", "b", "c"]])
+def test_a_pandas_index_has_the_ids(bring, tmp_path, index):
+    pandas = pytest.importorskip("pandas")
+    frame = pandas.DataFrame(
+        {"price": [7, 8, 9], "odd": [1, "x", "y"]}, pandas.Index(index, name="user")
+    )
+    frame[["price"]].to_parquet(tmp_path / "a.parquet")
+    for nodes in (frame, tmp_path / "a.parquet"):
+        store = bring(
+            nodes=nodes,
+            edges=[(index[0], index[1]), (index[2], index[0])],
+            tables={"label": frame.price[::-1]},
+        )
+        assert store["feat"][:].tolist() == [[7], [8], [9]] and store["label"][:].tolist() == [
+            7,
+            8,
+            9,
+        ]
+        assert edges_of(store.graph) == [[0, 1], [2, 0]]
+
+
+def test_partitions_and_empty_parts(bring, tmp_path):
+    for name, text in (
+        ("label=a%20b/0.csv", ""),
+        ("label=a%20b/1.csv", "id\n5\n"),
+        ("label=c/0.csv", "id\n6\n"),
+    ):
+        (tmp_path / "in" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "in" / name).write_text(text)
+    store = bring(nodes=tmp_path / "in")
+    assert store.class_names == ["a b", "c"] and store["label"][:].tolist() == [0, 1]
+
+
+def test_tables_find_their_ids_and_keep_labels_out_of_features(bring):
+    table = {"paper": [30, 10], "v": np.array([[3, 3], [1, 1]]), "label": ["c", "a"]}
+    store = bring(nodes={"id": [10, 30]}, tables={"feat": table | {"y": [0, 1]}, "label": table})
+    assert store["feat"][:].tolist() == [[1, 1], [3, 3]] and store["label"][:].tolist() == [0, 1]
+    labelled = bring(
+        edges=[("a", "b"), ("b", "c")], tables={"label": {"id": ["b"], "y": [4]}, "test_ids": ["c"]}
+    )
+    assert labelled["label"][:].tolist() == [-1, 4, -1] and labelled["test_ids"][:].tolist() == [2]
+
+
+def test_like_keeps_the_old_tables_meaning(bring, tmp_path):
+    tables = {"t": {"id": [1, 2], "p": [1, 2], "q": [3, 4]}, "w": np.array([0.5, 1.5])}
+    edges, like = {"src": [1, 2], "dst": [2, 1], "x": [5, 6]}, tmp_path / "out.fs"
+    bring(nodes={"id": [1, 2], "a": [0.5, 1]}, edges=edges, edge_features=["x"], tables=tables)
+    for options, message in (
+        ({"tables": {"w": np.zeros(1)}}, "1 rows for 'w', but 2 nodes"),
+        ({"tables": {"feat": {"id": [1], "a": [9]}}}, "was made from columns"),
+        ({"nodes": {"id": [1], "a": [9]}, "label": "a"}, "cannot be the label"),
+        ({"edges": [(1, 1)], "edge_features": []}, "'edge_feat' has no rows for the new edges"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            bring(like=like, **options)
+    assert bring(like=like, tables={"t": {"id": [2], "q": [8], "p": [7]}})["t"][:].tolist() == [
+        [1, 3],
+        [7, 8],
+    ]
+    tables = {"t": {"id": [3], "p": [0], "q": [0]}, "w": np.array([9])}
+    assert bring(like=like, nodes={"id": [3], "a": [1]}, tables=tables)["w"][:].tolist() == [
+        0.5,
+        1.5,
+        9,
+    ]
+
+
 def test_like_keeps_rows_transforms_and_options(bring, tmp_path):
     old = bring(nodes=NODES, edges=EDGES, undirected=True, storage="float16", **OPTIONS)
     nodes = {"age": [50, 20], "user": ["d", "c"], "town": ["Rome", "Lima"], "kind": ["ant", "cat"]}
@@ -188,6 +256,9 @@ def test_like_keeps_rows_transforms_and_options(bring, tmp_path):
         ({"edges": np.ones((2, 3))}, "must have integer ids"),
         ({"edges": "/nonexistent/x.csv"}, "there is no file /nonexistent/x.csv"),
         ({"edges": EDGES, "memory": "1MiB"}, "32.0 MiB or more"),
+        ({"nodes": {"id": [0, 1, 2]}, "tables": {"test_ids": [0, 0, 1]}}, "the id 0 twice"),
+        ({"edges": EDGES, "tables": {"test_ids": NODES}}, "must have one column, of ids"),
+        ({"source": {"x": np.ones((3, 1)), "test": [0]}, "split": 3}, "there is no split 3"),
         ({"edges": 5}, "must be a path or a data frame"),
     ],
 )

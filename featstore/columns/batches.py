@@ -1,0 +1,123 @@
+"""Frames whose columns have types: Arrow, Parquet, and data frames in memory."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pyarrow import parquet
+
+from featstore.columns.frames import Chunk, Frame, Reading, canonical
+from featstore.graph import checks, raw_ids
+
+
+class Batches(Frame):
+    """`read` is given the columns' own names."""
+
+    def __init__(
+        self,
+        name: str,
+        schema: pa.Schema,
+        length: int | None,
+        read: Callable[[list[str]], Iterator[pa.RecordBatch]],
+        reading: Reading,
+    ) -> None:
+        index, self._range = _pandas_index(schema, length)
+        own = [index] * (self._range is not None) + schema.names
+        super().__init__(name, own)
+        self.index = index and canonical(index)
+        self._own, self._read = dict(zip(self.names, own, strict=True)), read
+        self._reading, self._any = reading, schema.names[:1]
+
+    def chunks(
+        self, names: Sequence[str], types: Mapping[str, pa.DataType] | None = None
+    ) -> Iterator[Chunk]:
+        stored, start = [name for name in names if self._range is None or name != self.index], 0
+        try:
+            for batch in self._read([self._own[name] for name in stored] or self._any):
+                columns = {name: raw_ids.plain(batch.column(self._own[name])) for name in stored}
+                if self._range is not None and self.index and self.index in names:
+                    span = self._range[start : start + len(batch)]
+                    columns[self.index] = np.arange(span.start, span.stop, span.step)
+                table = pa.table(columns)
+                step = max(1, len(table) * self._reading.chunk_bytes // max(1, table.nbytes))
+                for part in (table.slice(first, step) for first in range(0, len(table), step)):
+                    yield Chunk(part, functools.partial(self._place, start), self._reading.decimal)
+                    start += len(part)
+                self._reading.advance(table.nbytes)
+        except (pa.ArrowException, OSError) as error:
+            raise ValueError(f"cannot read {self.name} from row {start} on: {error}") from None
+
+    def _place(self, start: int, row: int) -> str:
+        return f"{self.name}, row {start + row}"
+
+
+def _pandas_index(schema: pa.Schema, length: int | None) -> tuple[str | None, range | None]:
+    """Its name, unless it only counts the rows; and its values, if no column has them."""
+    found = (schema.pandas_metadata or {}).get("index_columns", [])
+    if len(found) != 1:
+        return None, None
+    if isinstance(index := found[0], str):
+        return index if index in schema.names else None, None
+    span, name = range(index["start"], index["stop"], index["step"]), index["name"]
+    if len(span) != length or name in schema.names or (name is None and span == range(len(span))):
+        return None, None
+    return "__index_level_0__" if name is None else str(name), span
+
+
+def of_memory(given: Any, name: str, reading: Reading) -> Frame:
+    try:
+        if isinstance(given, Mapping):
+            given = {str(key): _column(own) for key, own in given.items()}
+        elif hasattr(given, "iloc"):
+            mixed = [key for key, kind in given.dtypes.items() if kind.kind == "O"]
+            mixed = [key for key in mixed if not _is_uniform(given[key])]
+            given = pa.Table.from_pandas(
+                given.astype(dict.fromkeys(mixed, "string")) if mixed else given
+            )
+        table = pa.table(given)
+    except (pa.ArrowException, OverflowError) as error:
+        raise ValueError(f"Arrow cannot read {name}: {'; '.join(map(str, error.args))}") from None
+    return Batches(name, table.schema, len(table), lambda _: iter(table.to_batches()), reading)
+
+
+def _column(given: Any) -> Any:
+    if isinstance(given, torch.Tensor | np.ndarray) and (given := checks.on_host(given)).ndim == 2:
+        return pa.FixedSizeListArray.from_arrays(given.reshape(-1), given.shape[1])
+    return given
+
+
+def _is_uniform(column: Any) -> bool:
+    try:
+        pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        return False
+    return True
+
+
+def of_arrow_file(path: Path, name: str, reading: Reading) -> Frame:
+    file = pa.ipc.open_file(pa.memory_map(str(path)))
+
+    def read(_: object = None) -> Iterator[pa.RecordBatch]:
+        return map(file.get_batch, range(file.num_record_batches))
+
+    length = sum(map(len, read())) if file.schema.pandas_metadata else None
+    return Batches(name, file.schema, length, read, reading)
+
+
+def of_parquet(path: Path, reading: Reading) -> Frame:
+    def opened() -> Any:
+        return parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False)
+
+    def read(names: list[str]) -> Iterator[pa.RecordBatch]:
+        # In batches, as the offsets of a list column overflow at 2**31 values.
+        with opened() as file:
+            if (first := next(file.iter_batches(64, columns=names), None)) is not None:
+                rows = reading.chunk_bytes * len(first) // max(1, first.nbytes)
+                yield from file.iter_batches(max(1, min(rows, 1 << 20)), columns=names)
+
+    with opened() as file:
+        return Batches(str(path), file.schema_arrow, file.metadata.num_rows, read, reading)
