@@ -110,10 +110,11 @@ def _is_sound(sample: _Sample, best: _Sample) -> bool:
     return any(row.line <= first and len(row.cells) == sample.width for row in sample.rows)
 
 
-def _is_title(row: _Row, width: int) -> bool:
+def _is_title(row: _Row, width: int, ids: Collection[str]) -> bool:
+    """`ids` are the first two cells of the other rows."""
     filled = [cell for cell in row.cells if cell]
     if len(row.cells) != width:
-        return not all(map(spelling.is_number, filled))
+        return not all(map(spelling.is_number, filled)) and filled[0] not in ids
     return width > 1 and filled == row.cells[:1] and not spelling.is_number(filled[0])
 
 
@@ -129,7 +130,8 @@ def find(path: Path, reading: Reading, wanted: Collection[str]) -> Dialect:
         rows[0].cells.extend(
             [""] * (len(rows[0].cells) == width - 1)
         )  # only the data ends with one
-    titles = list(itertools.takewhile(lambda row: _is_title(row, width), rows[:-1]))
+    ends = {cell for row in rows if len(row.cells) == width for cell in row.cells[:2]}
+    titles = list(itertools.takewhile(lambda row: _is_title(row, width, ends), rows[:-1]))
     first, *body = rows[len(titles) :]
     known = roles.USUAL | {canonical(name) for name in wanted if not str(name).isdigit()}
     named = reading.header

@@ -48,7 +48,9 @@ class Tables:
             and name in nodes.old.transforms._outputs()
         ):
             raise ValueError(f"the old {name!r} was made from columns, so give them as --nodes")
-        how = ""
+        # The name decides where there are as many edges as nodes.
+        alike = edges is not None and edges.pairs.shape[1] == nodes.listed
+        how, is_of_edges = "", alike and name.startswith("edge")
         with shop.step(name):
             if name in dataset.SPLITS:
                 spool = shop.spool(repr(name), torch.int64).extend(self._ids(name, given))
@@ -57,13 +59,13 @@ class Tables:
                 column = self._column_of_ids(name, given)
                 self._join(name, given, column)
                 how = f", by the ids in its column {column!r}" if column else ", row by row"
-            elif len(given) == nodes.listed and nodes.index is not None:
+            elif len(given) == nodes.listed and nodes.index is not None and not is_of_edges:
                 pieces = nodes.in_order(shop.slices(given), with_duplicates=True)
                 none = -1 if name == "label" else None
                 self.put(name, nodes.place(name, given.dtype, given.shape[1:], pieces, none))
             else:
                 self._check_length(name, given, None if name in ("feat", "label") else edges)
-                self.put(name, given, of_edges=len(given) != nodes.listed)
+                self.put(name, given, is_of_edges or len(given) != nodes.listed)
         shop.read.append(f"{name!r} from {given.name}{how}")
         shop.left_out += given.notes if isinstance(given, Frame) else []
 

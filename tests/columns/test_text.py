@@ -187,11 +187,12 @@ def test_doubt_is_an_error_that_an_option_settles(read, nodes, message, options,
         (None, "0,1,2,3,4,5\n1,2,3,4,5,0\n", "has a row for each edge"),
         (NODES + "Total,4.875,1005.5,\n", None, "line 5: column 'id' has 'Total' among integers"),
         ("a,b\n0.1,0.2\n,\n0.3,0.4\n", None, "line 3: a row has only empty cells"),
+        (None, "ann,bob,x\nbob,cy\ncy,ann\n", "line 1: 'ann,bob,x' has 3 fields"),
         (None, "# nothing\n", "edges.csv has no rows"),
         (None, b"1,2\n\0\0", "line 2: there is a zero byte"),
         (None, gzip.compress(b"1,2\n" * 99)[:-9], "edges.csv is damaged or cut short"),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_wrong_files(read, tmp_path, nodes, edges, message):
     with pytest.raises(ValueError, match=message):
