@@ -3,6 +3,7 @@
 import argparse
 import gzip
 import importlib.util
+import os
 import shutil
 import statistics
 import subprocess
@@ -32,6 +33,7 @@ OGB = _TIMED.format(
 
 def run(code: str, *args: object) -> dict[str, float]:
     """Private memory is what the kernel cannot drop: anonymous and shared pages, but no file's."""
+    os.sync()  # what earlier steps have written must not slow this one
     command, peak = [sys.executable, "-c", code, *map(str, args)], 0
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True

@@ -1,6 +1,6 @@
 """A whole dataset, as a known layout describes it, and how it becomes a store."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +24,8 @@ SPLITS = ("train_ids", "valid_ids", "test_ids")
 class Dataset:
     layout: str
     tables: dict[Key, Array] = field(default_factory=dict)  # splits are ids or masks
+    # Tables that are slow to read. They wait until the disk has the graph to write meanwhile.
+    later: dict[Key, Callable[[], Array]] = field(default_factory=dict)
     edges: dict[EdgeType, Array] = field(default_factory=dict)
     counts: dict[NodeType, int] = field(default_factory=dict)
     undirected: bool = False
@@ -44,28 +46,23 @@ def assemble(
     dataset: Dataset, shop: Workshop, undirected: bool | None, storage: str | None
 ) -> FeatureStore:
     store, counts = FeatureStore(), dict(dataset.counts)
-    for key, array in dataset.tables.items():
-        kind, name = parts_of(key)
-        is_of_nodes = name in ("feat", "label") and not isinstance(kind, tuple)
-        if is_of_nodes and counts.setdefault(kind, len(array)) != len(array):
-            raise ValueError(
-                f"{array.name} has {len(array):,} rows, and there are {counts[kind]:,} "
-                f"nodes{types.of(kind)}"
-            )
-    if dataset.edges:
-        edges = {kind: pairs(own, dataset.edge_rows) for kind, own in dataset.edges.items()}
+    _count_nodes(dataset, counts)
+    edges = {kind: pairs(own, dataset.edge_rows) for kind, own in dataset.edges.items()}
+    if edges:
         for kind, own in edges.items():
-            rows = dataset.tables.get(key_of(kind, "feat" if kind else "edge_feat"))
-            if rows is not None and len(rows) != own.shape[1]:
-                raise ValueError(f"{rows.name} has {len(rows):,} rows, for {own.shape[1]:,} edges")
+            name = dataset.edges[kind].name
             for ids, end in zip(own, types.ends(kind), strict=True):
-                check_nodes(ids, counts.get(end, 2**62), dataset.edges[kind].name, end)
-            shop.read.append(
-                f"{own.shape[1]:,} edges{types.of(kind)} from {dataset.edges[kind].name}"
-            )
+                check_nodes(ids, counts.get(end, 2**62), name, end)
+            shop.read.append(f"{own.shape[1]:,} edges{types.of(kind)} from {name}")
         both_ways = dataset.undirected if undirected is None else undirected
         counts = dict((graph := build_graph(edges, counts, both_ways, shop))._nodes) | counts
         store.graph = graph
+    dataset.tables |= {key: read() for key, read in dataset.later.items()}
+    _count_nodes(dataset, counts)
+    for kind, own in edges.items():
+        rows = dataset.tables.get(key_of(kind, "feat" if kind else "edge_feat"))
+        if rows is not None and len(rows) != own.shape[1]:
+            raise ValueError(f"{rows.name} has {len(rows):,} rows, for {own.shape[1]:,} edges")
     for key, array in dataset.tables.items():
         kind, name = parts_of(key)
         if name in SPLITS:
@@ -79,6 +76,17 @@ def assemble(
             )
         shop.read.append(f"{key!r} from {array.name}")
     return store
+
+
+def _count_nodes(dataset: Dataset, counts: dict[NodeType, int]) -> None:
+    for key, array in dataset.tables.items():
+        kind, name = parts_of(key)
+        is_of_nodes = name in ("feat", "label") and not isinstance(kind, tuple)
+        if is_of_nodes and counts.setdefault(kind, len(array)) != len(array):
+            raise ValueError(
+                f"{array.name} has {len(array):,} rows, and there are {counts[kind]:,} "
+                f"nodes{types.of(kind)}"
+            )
 
 
 def pairs(array: Array, edge_rows: bool) -> Any:
@@ -110,6 +118,7 @@ def build_graph(
     with shop.step("sorting edges"):
         given = counts.get(None) if None in edges else {k: n for k, n in counts.items() if k}
         graph = Graph._build(types.outward(edges), given, undirected, shop.draft.allocate)
+    shop.draft.start_writing(table for own in graph._edges.values() for table in own[:3] if table)
     shop.read += ["each edge's reverse too, self-loops aside"] * undirected
     return graph
 

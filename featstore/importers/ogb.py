@@ -1,5 +1,6 @@
 """The layouts of the Open Graph Benchmark: csv and npz, plain and typed."""
 
+import functools
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from featstore.importers import arrays, matrices, named, npz, pickles
 from featstore.importers.arrays import Array
 from featstore.importers.dataset import SPLITS, Dataset, key_of
 from featstore.importers.workshop import Workshop
+from featstore.store.feature_store import Key
 
 _MARKS = ("edge.csv", "edge.csv.gz", "triplet-type-list.csv.gz", "data.npz", "edge_index_dict.npz")
 # OGB's own reader adds reverse edges to these, which go by their names and their counts of nodes.
@@ -50,9 +52,9 @@ def _text_files(folder: Path) -> dict[str, Path]:
     return {path.name.partition(".")[0]: path for path in paths}
 
 
-def _put(dataset: Dataset, kind: Any, name: str, array: Array) -> None:
+def _key(kind: Any, name: str) -> Key:
     name = _NAMES.get(name, name)
-    dataset.tables[key_of(kind, "feat" if kind and name == "edge_feat" else name)] = array
+    return key_of(kind, "feat" if kind and name == "edge_feat" else name)
 
 
 def _read_csv(dataset: Dataset, raw: Path, shop: Workshop) -> None:
@@ -83,14 +85,14 @@ def _read_csv(dataset: Dataset, raw: Path, shop: Workshop) -> None:
                 )
         for name, path in found.items():
             if name.startswith(("node", "edge", "species")):
-                _put(
-                    dataset,
-                    kind,
-                    name,
-                    matrices.read(path, matrices.FLOATS if "feat" in name else None, shop),
+                dtype = matrices.FLOATS if "feat" in name else None
+                dataset.later[_key(kind, name)] = functools.partial(
+                    matrices.read, path, dtype, shop
                 )
             else:
                 shop.left_out.append(str(path))
+    if not dataset.counts:  # then the features must tell
+        dataset.tables |= {key: dataset.later.pop(key)() for key in list(dataset.later)}
 
 
 def triple(name: str, mark: str, where: object) -> tuple[str, str, str]:
@@ -113,7 +115,7 @@ def _read_npz(dataset: Dataset, raw: Path, shop: Workshop) -> None:
             elif name == "num_nodes":
                 dataset.counts[kind] = named.single(array)
             elif name != "num_edges":
-                _put(dataset, kind, name, array)
+                dataset.tables[_key(kind, name)] = array
 
 
 def _read_split(

@@ -10,7 +10,9 @@ import fcntl
 import os
 import re
 import secrets
+import threading
 import weakref
+from collections.abc import Iterable
 from pathlib import Path
 from types import TracebackType
 from typing import Any
@@ -135,12 +137,22 @@ class Draft:
         os.pwrite(fd, array_files.header_of(table), 0)
         return table
 
+    def start_writing(self, tables: Iterable[Table]) -> None:
+        """Let the disk work on those that are files here, while we do something else."""
+        regions = [table.open() for table in tables]
+        files = [own for own in regions if isinstance(own, MappedFile) and own.checksum is None]
+
+        def write() -> None:
+            for file in files:
+                array_files.start_writing(file.fd)
+
+        if files:
+            threading.Thread(target=write, name="featstore-write").start()
+
     def commit(self, contents: Manifest) -> None:
         """`contents` has tables where the manifest's arrays stand."""
         entries: dict[Table, dict[str, Any]] = {}
-        for holder, field, _ in manifest.arrays(contents):  # the disk works while we take checksums
-            if isinstance(file := holder[field].open(), MappedFile) and file.checksum is None:
-                array_files.start_writing(file.fd)
+        self.start_writing(holder[field] for holder, field, _ in manifest.arrays(contents))
         for holder, field, label in manifest.arrays(contents):
             table = holder[field]
             holder[field] = entries[table] = entries.get(table) or self._put(table, label)
