@@ -11,7 +11,7 @@ import sys
 import tempfile
 import time
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -57,6 +57,12 @@ def measure(name: str, folder: Path, check: Callable[[Any], bool], *args: object
     return common.show(name, **figures)
 
 
+def summary(name: str, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    seconds, peak = [own["seconds"] for own in runs], max(own["peak_gib"] for own in runs)
+    figures = {"seconds": statistics.median(seconds), "low": min(seconds), "high": max(seconds)}
+    return common.show(name, **figures, peak_gib=peak)
+
+
 def npz(folder: Path, gib: float, deflated: bool) -> dict[str, Any]:
     block = np.random.default_rng(0).standard_normal((1 << 14, 128), np.float32)
     blocks, path = round(gib * common.GIB / block.nbytes), folder / "data.npz"
@@ -83,7 +89,7 @@ def write_rows(file: IO[bytes], rows: Any, separator: str = ",") -> None:
     file.write(sink.getvalue())
 
 
-def snap(folder: Path, edges: int) -> dict[str, Any]:
+def snap(folder: Path, edges: int, repeats: int) -> dict[str, Any]:
     """Ids with gaps, and sixteen edges for each node."""
     random, path = np.random.default_rng(0), folder / "edges.txt"
     with path.open("wb") as file:
@@ -91,8 +97,11 @@ def snap(folder: Path, edges: int) -> dict[str, Any]:
             write_rows(
                 file, 7 * random.integers(edges // 16, size=(min(1 << 22, edges - start), 2)), "\t"
             )
-    name = f"{edges:,} edges as text"
-    return measure(name, folder, lambda store: store.graph.num_edges == edges, "--edges", path)
+    runs = [
+        measure("  a run", folder, lambda store: store.graph.num_edges == edges, "--edges", path)
+        for _ in range(repeats)
+    ]
+    return summary(f"{edges:,} edges as text", runs)
 
 
 def ogb_csv(folder: Path, scale: float, repeats: int) -> list[dict[str, Any]]:
@@ -121,12 +130,9 @@ def ogb_csv(folder: Path, scale: float, repeats: int) -> list[dict[str, Any]]:
         cases["ogb"] = lambda: run(OGB, raw)
     else:
         print("Left out: ogb.")
-    records, rounds = [], [[case() for case in cases.values()] for _ in range(repeats)]
-    for name, runs in zip(cases, zip(*rounds, strict=True), strict=True):
-        seconds, peak = [own["seconds"] for own in runs], max(own["peak_gib"] for own in runs)
-        figures = {"seconds": statistics.median(seconds), "low": min(seconds), "high": max(seconds)}
-        records.append(common.show(f"OGB's csv layout, {name}", **figures, peak_gib=peak))
-    return records
+    rounds = [[case() for case in cases.values()] for _ in range(repeats)]
+    by_case = zip(cases, zip(*rounds, strict=True), strict=True)
+    return [summary(f"OGB's csv layout, {name}", runs) for name, runs in by_case]
 
 
 def main() -> None:
@@ -137,7 +143,7 @@ def main() -> None:
         "--cases", nargs="+", choices=["npz", "edges", "ogb"], default=["npz", "edges", "ogb"]
     )
     parser.add_argument("--scale", type=float, default=1, help="multiplies the files' sizes")
-    parser.add_argument("--repeats", type=int, default=3, help="beside ogb")
+    parser.add_argument("--repeats", type=int, default=3, help="for the text cases")
     args = parser.parse_args()
     results = []
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
@@ -147,7 +153,7 @@ def main() -> None:
                 npz(folder, 8 * scale, deflated) for deflated in (False, True) for scale in scales
             ]
         if "edges" in args.cases:
-            results += [snap(folder, round(1e8 * scale)) for scale in scales]
+            results += [snap(folder, round(1e8 * scale), args.repeats) for scale in scales]
         if "ogb" in args.cases:
             results += ogb_csv(folder, args.scale, args.repeats)
     common.write_report(
