@@ -44,3 +44,10 @@ def for_cpu() -> Any:
     if _for_cpu is None or _for_cpu[0]() is not world:
         _for_cpu = weakref.ref(world), spare(dist.new_group(backend="gloo"))
     return _for_cpu[1]
+
+
+def from_all(own: object) -> list[Any]:
+    """What each rank passes, by rank."""
+    gathered: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, own, for_cpu())
+    return gathered

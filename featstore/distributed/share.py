@@ -14,12 +14,11 @@ import struct
 import threading
 from collections.abc import Iterator
 from multiprocessing import reduction
-from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
-from featstore.distributed import groups
+from featstore.distributed import groups, hosts
 from featstore.memory.mapped import MappedFile
 from featstore.memory.region import Region
 from featstore.memory.segment import Segment
@@ -57,15 +56,14 @@ def share(store: Shared | None) -> Shared:
             raise ValueError("share() was given None, and there is no other rank to give a store")
         return store
     with contextlib.ExitStack() as cleanup:
-        group = groups.for_cpu()
         offer, problem = None, None
         if store is not None:
             try:
                 offer = cleanup.enter_context(_offering(store))
             except Exception as error:  # every rank must hear of it, or the others would hang
                 problem = str(error)
-        host = _host_id()
-        notices: list[_Notice] = _from_all(_Notice(host, offer, problem), group)
+        host = hosts.identity()
+        notices: list[_Notice] = groups.from_all(_Notice(host, offer, problem))
         _raise_problems([notice.problem for notice in notices])
         offer = _offers_by_host(notices)[host]
         if store is None:
@@ -73,27 +71,15 @@ def share(store: Shared | None) -> Shared:
                 store = _accept(offer)
             except Exception as error:
                 problem = str(error)
-        _raise_problems(_from_all(problem, group))
+        _raise_problems(groups.from_all(problem))
     assert store is not None
     return store
-
-
-def _from_all(own: object, group: Any) -> list[Any]:
-    gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, own, group)
-    return gathered
 
 
 def _raise_problems(problems: list[str | None]) -> None:
     for rank, problem in enumerate(problems):
         if problem is not None:
             raise RuntimeError(f"share() failed on rank {rank}: {problem}")
-
-
-def _host_id() -> str:
-    """Equal for processes that can reach each other's abstract sockets."""
-    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
 
 
 def _offers_by_host(notices: list[_Notice]) -> dict[str, _Offer]:
