@@ -41,6 +41,8 @@ class Read(NamedTuple):
     def put(self, batch: Batch, rows: torch.Tensor) -> None:
         if self.role != SEEDS:
             batch[self.name] = rows
+            if self.role == EDGES:
+                batch._edge_keys += (self.name,)
         elif self.kind is None:
             batch.labels = rows
         else:
