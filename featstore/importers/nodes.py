@@ -18,6 +18,13 @@ from featstore.store.feature_store import FeatureStore
 Pieces = Iterator[tuple[Any, Any]]  # rows, and their values
 
 
+def repeats(rows: Any) -> Any:
+    """A mask of all but the first occurrence of each row."""
+    later = np.ones(len(rows), bool)
+    later[np.unique(rows, return_index=True)[1]] = False
+    return later
+
+
 class Faults:
     """Counts rows of one wrong kind, to report them all at once."""
 
@@ -76,8 +83,7 @@ class Nodes:
             rows = self.add(keys, chunk.place)
             if len(index) - before < len(rows):
                 old = np.minimum(rows, self.old_count)
-                repeated = np.ones(len(rows), bool)
-                repeated[np.unique(rows, return_index=True)[1]] = False
+                repeated = repeats(rows)
                 repeated |= np.where(rows < self.old_count, seen[old] > 0, rows < before)
                 seen[old], rows[repeated] = 1, -1
                 twice.add(repeated, chunk.place, keys.item)

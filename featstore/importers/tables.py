@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 
 from featstore.columns import applying, fitting, roles, values
@@ -12,7 +11,7 @@ from featstore.graph import raw_ids
 from featstore.importers import dataset, targets
 from featstore.importers.arrays import Array
 from featstore.importers.edges import Edges
-from featstore.importers.nodes import Faults, Nodes, Pieces
+from featstore.importers.nodes import Faults, Nodes, Pieces, repeats
 from featstore.importers.options import Options
 from featstore.importers.workshop import Workshop
 from featstore.store.feature_store import FeatureStore
@@ -192,8 +191,6 @@ class Tables:
 
 def _repeated(rows: Any, seen: Any) -> Any:
     """Which known rows have come before. `seen` has a last element for those that are unknown."""
-    later = np.ones(len(rows), bool)
-    later[np.unique(rows, return_index=True)[1]] = False
-    found = (later | (seen[rows] > 0)) & (rows >= 0)
+    found = (repeats(rows) | (seen[rows] > 0)) & (rows >= 0)
     seen[rows] = 1
     return found
