@@ -7,14 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from featstore.columns import applying, roles, transforms, values
 from featstore.columns.frames import Frame, canonical
 from featstore.columns.transforms import Group, Number, Transforms
 from featstore.graph import checks, id_index, raw_ids
 from featstore.graph.id_index import Index, Zeros
-from featstore.graph.id_map import IdMap
+from featstore.graph.id_map import IdMap, table_of
 from featstore.tensor.table import Allocate, Table
 
 
@@ -105,7 +104,7 @@ def fit(
     ]
     for name, of, by in totals:
         numbers.append(
-            Number(name, 1, keys.index(by), _table(tallies[by].total(of), name, allocate))
+            Number(name, 1, keys.index(by), table_of(tallies[by].total(of), repr(name), allocate))
         )
 
     means = _moments(
@@ -146,12 +145,6 @@ def _fills(given: Any, features: Sequence[str]) -> dict[str, Any]:
         if value != "mean" and not (isinstance(value, Real) and math.isfinite(value)):
             raise ValueError(f'fill takes "mean" or a finite number, not {value!r}')
     return {name: value if value == "mean" else float(value) for name, value in fills.items()}
-
-
-def _table(array: Any, name: str, allocate: Allocate) -> Table:
-    table = allocate(array.shape, getattr(torch, array.dtype.name), repr(name), None)
-    table.raw(table.open())[:] = array.view(np.uint8)
-    return table
 
 
 class _Tally:
@@ -198,7 +191,7 @@ class _Tally:
             ].to_numpy()
             numbers = self._zeros(8 * len(counts)).view(np.int64)
             numbers[order] = np.arange(1, len(order) + 1)
-            codes = _table(numbers, column, allocate)
+            codes = table_of(numbers, repr(column), allocate)
         return Group(column, IdMap._holding(known, allocate), codes)
 
 

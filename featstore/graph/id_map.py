@@ -46,17 +46,11 @@ class IdMap:
 
     @classmethod
     def _holding(cls, keys: Keys, allocate: Allocate) -> "IdMap":
-        def table(array: Array, name: str) -> Table:
-            made = allocate(
-                array.shape, getattr(torch, array.dtype.name), f"the id map's {name}", None
-            )
-            made.raw(made.open())[:] = array.view(np.uint8)
-            return made
-
+        label = "the id map's values"
         if keys.offsets is None:
-            return _load(keys.kind, table(keys.values, "values"), None)
-        values = table(keys.values[: keys.offsets[-1]], "values")
-        return _load(keys.kind, values, table(keys.offsets, "offsets"))
+            return _load(keys.kind, table_of(keys.values, label, allocate), None)
+        values = table_of(keys.values[: keys.offsets[-1]], label, allocate)
+        return _load(keys.kind, values, table_of(keys.offsets, "the id map's offsets", allocate))
 
     def __len__(self) -> int:
         return self._values.shape[0] if self._offsets is None else self._offsets.shape[0] - 1
@@ -122,6 +116,13 @@ class IdMap:
 
 
 _read = raw_ids.read  # the methods have a parameter of that module's name
+
+
+def table_of(array: Array, label: str, allocate: Allocate) -> Table:
+    """A copy of a contiguous array of one dimension."""
+    table = allocate(array.shape, getattr(torch, array.dtype.name), label, None)
+    table.raw(table.open())[:] = array.view(np.uint8)
+    return table
 
 
 def _load(kind: str, values: Table, offsets: Table | None) -> IdMap:
