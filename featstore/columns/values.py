@@ -39,13 +39,18 @@ def _stored(array: Any) -> Any:
     return array.storage if isinstance(array, pa.ExtensionArray) else array
 
 
+def _words(trimmed: Any) -> Any:
+    """Text in lower case, with null for the words that mean a missing value."""
+    cells = pc.utf8_lower(trimmed)
+    return pc.if_else(pc.is_in(cells, pa.array(spelling.MISSING, cells.type)), None, cells)
+
+
 def first_values(frame: Frame, name: str) -> Chunk | None:
     """The first rows that have a value in a column."""
     for chunk in itertools.chain([frame.head] if frame.head else [], frame.chunks([name])):
         array = chunk.column(name)
         if is_text(array):
-            cells = pc.utf8_lower(pc.utf8_trim_whitespace(array))
-            array = pc.if_else(pc.is_in(cells, pa.array(spelling.MISSING, cells.type)), None, cells)
+            array = _words(pc.utf8_trim_whitespace(array))
         if array.null_count < len(array):
             present = _mask(array.is_valid())
             return chunk._replace(table=chunk.table.select([name])).only(
@@ -127,8 +132,7 @@ def _from_text(chunk: Chunk, name: str, array: Any) -> Floats:
         except pa.ArrowInvalid:
             pass
     given = pc.utf8_trim_whitespace(array)
-    cells = pc.utf8_lower(given)
-    cells = pc.if_else(pc.is_in(cells, pa.array(spelling.MISSING, cells.type)), None, cells)
+    cells = _words(given)
     for word, digit in spelling.BOOLEANS.items():
         cells = pc.if_else(pc.equal(cells, word), pa.scalar(digit, cells.type), cells)
     present = _mask(cells.is_valid())
