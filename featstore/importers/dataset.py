@@ -14,6 +14,7 @@ from featstore.importers import arrays
 from featstore.importers.arrays import Array
 from featstore.importers.workshop import Workshop
 from featstore.kernels.dtypes import SCALED_TYPES
+from featstore.store.contents import parts_of
 from featstore.store.feature_store import FeatureStore, Key
 from featstore.tensor.table import STORED_DTYPES, Table
 
@@ -36,10 +37,6 @@ def key_of(kind: NodeType | EdgeType, name: str) -> Key:
     if kind is not None and len(kind) == 3 and isinstance(kind, tuple):
         return kind, name
     return name if kind is None else (str(kind), name)
-
-
-def parts_of(key: Key) -> tuple[Any, str]:
-    return (None, key) if isinstance(key, str) else key
 
 
 def assemble(

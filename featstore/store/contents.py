@@ -27,12 +27,17 @@ class Extras(NamedTuple):
     recipe: dict[str, Any] | None = None  # the options of its import, for `like`
 
 
+def parts_of(key: Any) -> tuple[Any, str]:
+    """The type and the name in a table's key."""
+    return (None, key) if isinstance(key, str) else key
+
+
 def describe(tables: Mapping[Any, Table], extras: Extras) -> Manifest:
-    graph, keys = extras.graph, [(None, key) if isinstance(key, str) else key for key in tables]
+    graph = extras.graph
     return {
         "tables": [
             {"type": kind, "name": name, "array": table}
-            for (kind, name), table in zip(keys, tables.values(), strict=True)
+            for (kind, name), table in zip(map(parts_of, tables), tables.values(), strict=True)
         ],
         "graph": graph
         and {
