@@ -40,7 +40,7 @@ _SELECTORS = "ids?|idx|index|indices|nodes|nids?|masks?"
 def read(found: Any, name: str, shop: Workshop, split: object) -> Dataset:
     """`found` is a dict of arrays, a dict of those by type, or what PyG saves."""
     if isinstance(found, list) and found and isinstance(found[0], Mapping):
-        if len(found) > 1 and _has_several(found[1] if len(found) < 4 else None, found):
+        if len(found) > 3 or (len(found) > 1 and _has_several(found[1])):
             raise ValueError(f"{name} holds several graphs, and a store has one")
         found = found[0]
     if not isinstance(found, Mapping):
@@ -64,10 +64,11 @@ def read(found: Any, name: str, shop: Workshop, split: object) -> Dataset:
     return dataset
 
 
-def _has_several(slices: Any, found: list[Any]) -> bool:
+def _has_several(slices: Any) -> bool:
+    """Whether the offsets that PyG saves beside its arrays cut them into several graphs."""
     if isinstance(slices, Mapping):
-        return any(_has_several(own, found) for own in slices.values())
-    return len(found) > 3 or (isinstance(slices, torch.Tensor) and slices.numel() > 2)
+        return any(map(_has_several, slices.values()))
+    return isinstance(slices, torch.Tensor) and slices.numel() > 2
 
 
 def add(
