@@ -23,15 +23,13 @@ _PART = re.compile(r"(.*)_part_(\d+)_of_(\d+)")
 
 def contents(path: Path, shop: Workshop, trusted: bool) -> Any:
     """What an npz, safetensors or torch file holds; None for any other file."""
+    if arrays.is_safetensors(path):  # first, as the size that it starts with can look like a pickle
+        return arrays.of_safetensors(path, shop)
     if sources.starts_with(path, pickles.PICKLE) or pickles.is_torch_archive(path):
-        return (
-            arrays.of_safetensors(path, shop)
-            if arrays.is_safetensors(path)
-            else pickles.load(path, trusted)
-        )
+        return pickles.load(path, trusted)
     if sources.starts_with(path, (npz.ZIP, b"PK\5\6")):
         return npz.read(path, shop) or None
-    return arrays.of_safetensors(path, shop) if arrays.is_safetensors(path) else None
+    return None
 
 
 def array_of(given: Any, name: str, shop: Workshop, raw: str | None, trusted: bool) -> Array | None:
