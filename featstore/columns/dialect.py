@@ -41,6 +41,15 @@ class _Sample(NamedTuple):
     fit: float
 
 
+class _Start(NamedTuple):
+    """What the first rows turn out to be."""
+
+    titles: list[_Row]
+    names: list[str | None]
+    line: int  # where the data begins
+    data: list[_Row]
+
+
 def _sample(path: Path, separator: str, reading: Reading) -> _Sample:
     def each() -> Iterator[_Row]:
         for block in lines.records(lines.text_of(path, reading), str(path), separator, reading):
@@ -121,49 +130,81 @@ def _is_title(row: _Row, width: int, ids: Collection[str]) -> bool:
 def find(path: Path, reading: Reading, wanted: Collection[str]) -> Dialect:
     """`wanted` are names that the user has given columns."""
     reading = replace(reading, chunk_bytes=_SAMPLE_BYTES, advance=int)
-    separator, rows, comments, width, _ = _choose(path, reading)
-    if any(row.text.startswith(b"%%MatrixMarket") for row in comments):
+    sample = _choose(path, reading)
+    if any(row.text.startswith(b"%%MatrixMarket") for row in sample.comments):
         raise ValueError(f"{path} is a Matrix Market file; remove its line of sizes and its banner")
-    if not rows:
+    if not sample.rows:
         raise NoRows(f"{path} has no rows")
-    if len(rows) > 1 and all(len(row.cells) == width and not row.cells[-1] for row in rows[1:]):
-        rows[0].cells.extend(
-            [""] * (len(rows[0].cells) == width - 1)
-        )  # only the data ends with one
-    ends = {cell for row in rows if len(row.cells) == width for cell in row.cells[:2]}
-    titles = list(itertools.takewhile(lambda row: _is_title(row, width, ends), rows[:-1]))
-    first, *body = rows[len(titles) :]
+    _pad_first_row(sample)
+    titles = _titles(sample)
+    first, *body = sample.rows[len(titles) :]
     known = roles.USUAL | {canonical(name) for name in wanted if not str(name).isdigit()}
     named = reading.header
-    if len(first.cells) != width:
+    if len(first.cells) != sample.width:
         named = False  # reading reports the row
     elif named is None:
-        named = _is_header(f"{path}, line {first.line}", first.cells, body, known, width)
-    names: list[str | None] = [*first.cells] if named else [None] * width
-    short = titles[-1] if titles and len(titles[-1].cells) == width - 1 else None
-    if short and reading.header is None and not named and (width > 2 or not _is_wordy(short)):
-        if short.text[:1] != b'"' and not known & set(map(canonical, short.cells)):
-            raise ValueError(
-                f"{path}, line {short.line}: {lines.shown(short.text)} has a field less than the "
-                "rows. If it is a title, pass --no-header; if commas mark decimals, --separator."
-            )
-        names = [None, *titles.pop().cells]  # R gives its row names no heading
-    above = [row for row in comments if row.line < first.line]
-    if not named and above and reading.header is None:
-        cells = lines.fields(above[-1].text.lstrip(lines.MARKS + b" \t"), separator, reading.quotes)
-        if len(cells) == width and any(canonical(cell) in known for cell in cells):
-            names = [*cells]
-            comments.remove(above[-1])
-    if titles and not named and len(titles[-1].cells) == width and not _is_wordy(titles[-1]):
-        first, titles = titles[-1], titles[:-1]  # a row that lacks all but its id
-    for row in comments if reading.comments is None else ():
-        if row.line < first.line and not named and may_be_data(row.text, separator, width):
-            raise doubtful_comment(f"{path}, line {row.line}", row.text)
-    notes = [f"line {row.line} of {path}, a title: {lines.shown(row.text)}" for row in titles]
-    cells = [cell for row in (body if named else [first, *body]) for cell in row.cells]
+        named = _is_header(f"{path}, line {first.line}", first.cells, body, known, sample.width)
+    if named:
+        start = _Start(titles, [*first.cells], first.line + first.text.count(b"\n") + 1, body)
+    else:
+        start = _without_header(path, sample, titles, known, reading)
+    notes = [f"line {row.line} of {path}, a title: {lines.shown(row.text)}" for row in start.titles]
+    cells = [cell for row in start.data for cell in row.cells]
     decimal = reading.decimal or spelling.decimal_of(cells[:20_000])
-    first_line = first.line + (first.text.count(b"\n") + 1) * named
-    return Dialect(separator, names, first_line, first.text if named else None, decimal, notes)
+    header = first.text if named else None
+    return Dialect(sample.separator, start.names, start.line, header, decimal, notes)
+
+
+def _pad_first_row(sample: _Sample) -> None:
+    """Give it the empty last cell that it lacks if only the data ends with a separator."""
+    (first, *rest), width = sample.rows, sample.width
+    trailing = rest and all(len(row.cells) == width and not row.cells[-1] for row in rest)
+    if trailing and len(first.cells) == width - 1:
+        first.cells.append("")
+
+
+def _titles(sample: _Sample) -> list[_Row]:
+    rows, width = sample.rows, sample.width
+    ends = {cell for row in rows if len(row.cells) == width for cell in row.cells[:2]}
+    return list(itertools.takewhile(lambda row: _is_title(row, width, ends), rows[:-1]))
+
+
+def _without_header(
+    path: Path, sample: _Sample, titles: list[_Row], known: set[str], reading: Reading
+) -> _Start:
+    """The first row is data. What seemed a title or a comment may be the names, or data too."""
+    first, *body = sample.rows[len(titles) :]
+    above = [row for row in sample.comments if row.line < first.line]
+    names: list[str | None] = [None] * sample.width
+    if reading.header is None:
+        if titles and _is_short_header(path, titles[-1], sample.width, known):
+            names, titles = [None, *titles[-1].cells], titles[:-1]
+        if above and (cells := _names_in_comment(above[-1], sample, known, reading.quotes)):
+            names, above = [*cells], above[:-1]
+    if titles and len(titles[-1].cells) == sample.width and not _is_wordy(titles[-1]):
+        first, titles = titles[-1], titles[:-1]  # a row that lacks all but its id
+    for row in above if reading.comments is None else ():
+        if row.line < first.line and may_be_data(row.text, sample.separator, sample.width):
+            raise doubtful_comment(f"{path}, line {row.line}", row.text)
+    return _Start(titles, names, first.line, [first, *body])
+
+
+def _is_short_header(path: Path, row: _Row, width: int, known: set[str]) -> bool:
+    """R gives its row names no heading."""
+    if len(row.cells) != width - 1 or (width <= 2 and _is_wordy(row)):
+        return False
+    if row.text[:1] != b'"' and not known & set(map(canonical, row.cells)):
+        raise ValueError(
+            f"{path}, line {row.line}: {lines.shown(row.text)} has a field less than the "
+            "rows. If it is a title, pass --no-header; if commas mark decimals, --separator."
+        )
+    return True
+
+
+def _names_in_comment(comment: _Row, sample: _Sample, known: set[str], quotes: bool) -> list[str]:
+    cells = lines.fields(comment.text.lstrip(lines.MARKS + b" \t"), sample.separator, quotes)
+    are_names = len(cells) == sample.width and any(canonical(cell) in known for cell in cells)
+    return cells if are_names else []
 
 
 def _is_wordy(row: _Row) -> bool:
