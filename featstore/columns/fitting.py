@@ -12,7 +12,7 @@ from featstore.columns import applying, roles, transforms, values
 from featstore.columns.frames import Frame, canonical
 from featstore.columns.transforms import Group, Number, Transforms
 from featstore.graph import checks, id_index, raw_ids
-from featstore.graph.id_index import Index, Zeros
+from featstore.graph.id_index import Zeros
 from featstore.graph.id_map import IdMap, table_of
 from featstore.tensor.table import Allocate, Table
 
@@ -151,10 +151,7 @@ class _Tally:
     """The rows and sums of each category of a column."""
 
     def __init__(self, summed: Iterable[str], zeros: Zeros) -> None:
-        self._index, self._zeros = (
-            Index(raw_ids.from_arrow(pa.array([], pa.string())), zeros),
-            zeros,
-        )
+        self._index, self._zeros = values.category_index([], zeros), zeros
         self._totals: dict[str | None, Any] = {name: np.zeros(0) for name in (None, *summed)}
 
     def add(self, chunk: Any, by: str) -> None:

@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from featstore.columns import spelling
 from featstore.columns.frames import Chunk, Frame, is_text
 from featstore.graph import raw_ids
+from featstore.graph.id_index import Index, Zeros, in_memory
 from featstore.graph.raw_ids import Keys
 
 Floats = npt.NDArray[np.float64]
@@ -175,6 +176,11 @@ def categories(chunk: Chunk, name: str) -> Any:
     coded = text.dictionary_encode()  # an accent may be a character of its own, as macOS has it
     joined = [unicodedata.normalize("NFC", own) for own in coded.dictionary.to_pylist()]
     return pa.array(joined, text.type).take(coded.indices)
+
+
+def category_index(names: list[str], zeros: Zeros = in_memory) -> Index:
+    """An index of text, even while it is empty."""
+    return Index(raw_ids.from_arrow(pa.array(names, pa.string())), zeros)
 
 
 def ids(chunk: Chunk, name: str) -> Keys:

@@ -42,13 +42,13 @@ class Labels:
             raise ValueError(
                 f"{frame.name}: column {column!r} has text, and old labels are numbers"
             )
-        found = _index_of([])
+        found = values.category_index([])
         for chunk in frame.chunks([column]):
             found.add(raw_ids.from_arrow(values.categories(chunk, column).drop_null()))
             if len(found) > _MOST_CLASSES:
                 raise ValueError(f"{frame.name}: {column!r} has over {_MOST_CLASSES:,} classes")
         store.class_names = known + sorted(set(found.known.arrow().to_pylist()) - set(known))
-        self._classes = _index_of(store.class_names)
+        self._classes = values.category_index(store.class_names)
 
     def read(self, chunk: Chunk) -> Any:
         if self._classes is None:
@@ -69,10 +69,6 @@ class Labels:
             none and table.dtype == torch.int64 and not self._tail
         )
         shop.read.append(f"{label} from the column {self._column!r}{without}")
-
-
-def _index_of(names: list[str]) -> Index:
-    return Index(raw_ids.from_arrow(pa.array(names, pa.string())))
 
 
 def read_split(
