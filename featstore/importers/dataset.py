@@ -65,12 +65,7 @@ def assemble(
         if name in SPLITS:
             store._put(key, node_ids(array, counts.get(kind), repr(key), shop))
         else:
-            store._put(
-                key,
-                labels(array, repr(key), shop)
-                if name == "label"
-                else table(array, key, storage, shop),
-            )
+            store._put(key, table(array, key, storage, shop))
         shop.read.append(f"{key!r} from {array.name}")
     return store
 
@@ -122,7 +117,10 @@ def build_graph(
 
 def table(array: Array, key: Key, storage: str | None, shop: Workshop) -> Table:
     """`storage` is for the features, and for the other matrices of floats that it makes smaller."""
-    if storage and parts_of(key)[1] != "feat":
+    name = parts_of(key)[1]
+    if name == "label":
+        return labels(array, repr(key), shop)
+    if storage and name != "feat":
         saves = STORED_DTYPES[storage].itemsize < array.dtype.itemsize
         storage = (
             storage if array.dtype in SCALED_TYPES and len(array.shape) > 1 and saves else None

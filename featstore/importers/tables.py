@@ -27,10 +27,7 @@ class Tables:
     def put(self, name: str, array: Array, of_edges: bool = False) -> None:
         self._check_new(name)
         self.of_edges = [own for own in self.of_edges if own != name] + [name] * of_edges
-        if name == "label":
-            self._store._put(name, dataset.labels(array, repr(name), self._shop))
-        else:
-            self._store._put(name, dataset.table(array, name, self._options.storage, self._shop))
+        self._store._put(name, dataset.table(array, name, self._options.storage, self._shop))
 
     def _check_new(self, name: str) -> None:
         if name in self._store:
