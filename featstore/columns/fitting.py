@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from featstore.columns import applying, roles, transforms, values
-from featstore.columns.frames import Frame, canonical
+from featstore.columns.frames import Chunk, Frame, canonical
 from featstore.columns.transforms import Group, Number, Transforms
 from featstore.graph import checks, id_index, raw_ids
 from featstore.graph.id_index import Zeros
@@ -54,11 +54,17 @@ def _listed(names: Any) -> list[Any]:
 
 def why_unused(frame: Frame, name: str) -> str | None:
     """Why a column is no feature unless it is named as one."""
+    found = _default_feature(frame, name)
+    return found if isinstance(found, str) else None
+
+
+def _default_feature(frame: Frame, name: str) -> Chunk | str:
+    """The first values of a column that is a feature by default, or else why it is none."""
     if roles.is_index(frame, name) or roles.LIKE_AN_ID.fullmatch(name):
         return "is an index" if roles.is_index(frame, name) else "is named like an id"
-    if (chunk := values.first_values(frame, name)) is None:
+    if (first := values.first_values(frame, name)) is None:
         return "is empty"
-    return None if values.has_numbers(chunk, name) else "is not numeric"
+    return first if values.has_numbers(first, name) else "is not numeric"
 
 
 def fit(
@@ -78,11 +84,19 @@ def fit(
     coded, counted = found(wishes.categorical, "categorical"), found(wishes.count, "count")
     summed = [(frame.find(of, "sum"), frame.find(by, "sum")) for of, by in wishes.sums()]
     keys = list(dict.fromkeys([*coded, *counted, *(by for _, by in summed)]))
-    names = found(wishes.features, "features")
+    firsts: Iterable[tuple[str, Chunk | str | None]]
     if wishes.features is None:
         free = [name for name in frame.names if name not in taken and name not in keys]
-        names = [name for name in free if not why_unused(frame, name)]
-    numbers = [Number(name, values.width_of(frame, name)) for name in names]
+        firsts = ((name, _default_feature(frame, name)) for name in free)
+    else:
+        named = found(wishes.features, "features")
+        firsts = ((name, values.first_values(frame, name)) for name in named)
+    numbers = [
+        Number(name, values.width_of(first, name))
+        for name, first in firsts
+        if not isinstance(first, str)
+    ]
+    names = [own.name for own in numbers]
     totals = [(f"{by}_count", None, by) for by in counted]
     totals += [(f"{by}_{of}_sum", of, by) for of, by in summed]  # type: ignore[misc]
     every = [*names, *(name for name, _, _ in totals)]

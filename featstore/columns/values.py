@@ -60,10 +60,10 @@ def first_values(frame: Frame, name: str) -> Chunk | None:
     return None
 
 
-def width_of(frame: Frame, name: str) -> int:
-    chunk = first_values(frame, name)
-    is_list = chunk is not None and _is_list(_stored(chunk.column(name)).type)
-    return numbers(chunk, name).shape[1] if chunk is not None and is_list else 1
+def width_of(first: Chunk | None, name: str) -> int:
+    """From a column's `first_values`."""
+    is_list = first is not None and _is_list(_stored(first.column(name)).type)
+    return numbers(first, name).shape[1] if first is not None and is_list else 1
 
 
 def has_numbers(chunk: Chunk, name: str) -> bool:

@@ -47,7 +47,9 @@ def of_frame(
     frame: Frame, ends: Sequence[str], features: Sequence[str], shop: Workshop
 ) -> Iterator[Piece]:
     names = [frame.find(name, "the edges' features") for name in features]
-    numbers = [Number(name, values.width_of(frame, name)) for name in names]
+    numbers = [
+        Number(name, values.width_of(values.first_values(frame, name), name)) for name in names
+    ]
     shop.left_out += [
         f"the column {name!r} of {frame.name}"
         for name in frame.names

@@ -35,7 +35,7 @@ class Labels:
         known = [] if nodes.old is None else list(nodes.old.class_names or ())
         first = values.first_values(frame, column)
         if not known and (first is None or values.has_numbers(first, column)):
-            width = values.width_of(frame, column)
+            width = values.width_of(first, column)
             self._tail = (width,) * (width > 1)
             return
         if nodes.old is not None and "label" in nodes.old and not known:
