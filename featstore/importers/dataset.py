@@ -31,6 +31,7 @@ class Dataset:
     counts: dict[NodeType, int] = field(default_factory=dict)
     undirected: bool = False
     edge_rows: bool = False  # whether a 2 x 2 edge list has an edge in each row
+    several_splits: bool = False  # whether arrays had a split in each column or row
 
 
 def key_of(kind: NodeType | EdgeType, name: str) -> Key:

@@ -59,7 +59,7 @@ def read(found: Any, name: str, shop: Workshop, split: object) -> Dataset:
             f"{name} has neither features nor edges under their usual names, only {list(found)}. "
             f"Name them, as in --nodes {name}:NAME --edges {name}:NAME."
         )
-    if split not in (None, 0, "0") and not any("--split" in own for own in shop.left_out):
+    if split not in (None, 0, "0") and not dataset.several_splits:
         raise ValueError(f"{name} has no choice of splits, so there is no split {split!r}")
     return dataset
 
@@ -104,12 +104,14 @@ def add(
     for role, words in _SPLIT_WORDS.items():
         pattern = f"({words})(_({_SELECTORS}))?|({_SELECTORS})_({words})"
         if not isinstance(kind, tuple) and (array := take([pattern])) is not None and array.shape:
-            nodes = dataset.tables.get(key_of(kind, "feat")) or dataset.tables.get(
+            rows = dataset.tables.get(key_of(kind, "feat")) or dataset.tables.get(
                 key_of(kind, "label")
             )
-            dataset.tables[key_of(kind, role)] = _one_split(
-                array, None if nodes is None else len(nodes), split, shop
-            )
+            nodes = None if rows is None else len(rows)
+            array = _ids_or_mask(array, nodes)
+            if len(array.shape) == 2 and array.shape[1] != 1:  # any other serves all splits
+                array, dataset.several_splits = _one_split(array, nodes, split, shop), True
+            dataset.tables[key_of(kind, role)] = array
     for key, array in rest.items():
         if array.shape and key and key_of(kind, key) not in dataset.tables:
             dataset.tables[key_of(kind, key)] = array
@@ -141,14 +143,17 @@ def single(array: Array) -> int:
     return int(counts[0])
 
 
-def _one_split(array: Array, nodes: int | None, split: object, shop: Workshop) -> Array:
+def _ids_or_mask(array: Array, nodes: int | None) -> Array:
+    """A mask of numbers becomes one of booleans."""
     is_mask = "mask" in array.name.lower().rpartition(":")[2] or (
         array.shape == (nodes,) and len(array) > 2 and np.isin(array.whole(), (0, 1)).all()
     )
     if is_mask and array.dtype != torch.bool:
-        array = arrays.of_memory(array.whole() != 0, array.name)
-    if len(array.shape) != 2 or array.shape[1] == 1:
-        return array  # it serves all splits
+        return arrays.of_memory(array.whole() != 0, array.name)
+    return array
+
+
+def _one_split(array: Array, nodes: int | None, split: object, shop: Workshop) -> Array:
     by_row = array.whole().T if len(array) == (nodes or max(array.shape)) else array.whole()
     if not (str(split or 0).isdecimal() and (index := int(str(split or 0))) < len(by_row)):
         raise ValueError(f"{array.name} has the splits 0 to {len(by_row) - 1}, and not {split!r}")

@@ -293,6 +293,13 @@ def test_npz_spellings(bring, tmp_path, save):
     assert edges_of(bring(tmp_path / "a.npz").graph) == [[0, 1], [0, 2], [2, 0]]
 
 
+@pytest.mark.parametrize("name", ["a.npz", "a--split.npz"])
+def test_a_single_split_is_no_choice(bring, tmp_path, name):
+    np.savez(tmp_path / name, x=X, train_ids=SPLIT["train"], unused=1)
+    with pytest.raises(ValueError, match="no choice of splits, so there is no split 1"):
+        bring(tmp_path / name, split=1)
+
+
 @pytest.mark.parametrize(
     ("arrays", "message"),
     [
