@@ -1,0 +1,86 @@
+"""The helpers of ``dgl.utils`` for pinned tensors, under their names and arguments."""
+
+import weakref
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from featstore.runtime import devices
+from featstore.tensor.unified import UnifiedTensor
+
+# A new view for each call would pin the bytes and measure them again. So tensors over the same
+# bytes share one, and keep it alive. It holds their storage, but not them.
+_views: weakref.WeakValueDictionary[Any, UnifiedTensor] = weakref.WeakValueDictionary()
+_users = WeakIdKeyDictionary()
+
+
+class _Pin:
+    def __init__(self, view: UnifiedTensor) -> None:
+        self._view = view
+
+    def unpin_memory_(self) -> None:
+        """Release the pin, unless another `UnifiedTensor` uses that storage."""
+        for place, view in list(_views.items()):
+            if view is self._view:
+                del _views[place]
+        self._view._table.close()
+
+
+def pin_memory_inplace(tensor: torch.Tensor) -> _Pin:
+    """Pin a contiguous CPU tensor where it lies. Without a GPU there is nothing to pin it for.
+
+    The pin lasts while the tensor or the result lives, or until the result's ``unpin_memory_()``.
+
+    Example:
+        >>> pin_memory_inplace(torch.ones(100, 8)).unpin_memory_()
+    """
+    view = _view_of(tensor, "tensor")
+    table, device = view._open(), devices.current()
+    if device.type == "cuda" and table.nbytes:
+        devices.require_cuda()
+        region = table.open()
+        with region.guard:
+            region.refresh()
+            if cause := region.pin(device.index):
+                raise RuntimeError(f"the tensor cannot be pinned: {cause}. {region.remedy()}")
+    return _Pin(view)
+
+
+def gather_pinned_tensor_rows(tensor: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """``tensor[rows]``, on the device of `rows`. A GPU pins the tensor, if it is not yet pinned.
+
+    Example:
+        >>> gather_pinned_tensor_rows(torch.arange(5), torch.tensor([4, 1])).tolist()
+        [4, 1]
+    """
+    return _view_of(tensor, "tensor")[rows]
+
+
+def scatter_pinned_tensor_rows(
+    dest: torch.Tensor, rows: torch.Tensor, source: torch.Tensor
+) -> None:
+    """``dest[rows] = source``, from any device. The write is complete when this returns.
+
+    Example:
+        >>> dest = torch.zeros(3)
+        >>> scatter_pinned_tensor_rows(dest, torch.tensor([1]), torch.ones(1))
+        >>> dest.tolist()
+        [0.0, 1.0, 0.0]
+    """
+    _view_of(dest, "dest")[rows] = source
+
+
+def _view_of(tensor: torch.Tensor, what: str) -> UnifiedTensor:
+    if not isinstance(tensor, torch.Tensor):
+        hint = "; index it instead" * isinstance(tensor, UnifiedTensor)
+        raise TypeError(f"{what} must be a torch tensor, not {type(tensor).__name__}{hint}")
+    if not tensor.is_cpu:
+        raise ValueError(f"{what} must be on the CPU, not on {tensor.device}")
+    if tensor.layout != torch.strided or not tensor.is_contiguous():
+        raise ValueError(f"{what} must be dense and contiguous, to be used where it lies")
+    place = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.dtype
+    if (view := _views.get(place)) is None:
+        view = _views[place] = UnifiedTensor(tensor)
+    _users[tensor] = view
+    return view
