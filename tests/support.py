@@ -3,6 +3,7 @@ import subprocess
 import sys
 import textwrap
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -13,6 +14,22 @@ DTYPES = [
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
 ]
 PRELUDE = "import os, sys, pickle, signal, time, torch, featstore as fs\n"
+
+
+# torch's TCP store listens on every interface, so the ranks meet in a file.
+_MEET_IN_A_FILE = """
+import os, runpy, sys
+import torch.distributed as dist
+
+def start(backend, real=dist.init_process_group, **options):
+    place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+    real(backend, f"file://{os.getcwd()}/ranks", **options | place)
+
+dist.init_process_group = start
+sys.path.insert(0, os.path.dirname(sys.argv[1]))
+del sys.argv[0]
+runpy.run_path(sys.argv[0], run_name="__main__")
+"""
 
 
 def random_bits(shape, dtype, seed=0):
@@ -63,6 +80,19 @@ def run_python(*args, check=True, env=None, **options):
 
 def run_script(folder, code, *args, **options):
     return run_python(write_script(folder, code), *args, **options)
+
+
+def torchrun(folder, *args, ranks=1, nodes=1):
+    """Run an agent for each node, on loopback, and return their results."""
+    Path(folder, "meet.py").write_text(_MEET_IN_A_FILE)
+    options = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+    options += [f"--rdzv-endpoint={folder}/agents", f"--nproc-per-node={ranks}"]
+    env = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], "lo")
+    env |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
+    env["PYTHONPATH"] = os.pathsep.join([str(ROOT), *os.environ.get("PYTHONPATH", "").split(":")])
+    command = ["-m", "torch.distributed.run", *options, f"--nnodes={nodes}", "meet.py", *args]
+    with ThreadPoolExecutor(nodes) as pool:
+        return list(pool.map(lambda _: run_python(*command, cwd=folder, env=env), range(nodes)))
 
 
 def is_running(pid):

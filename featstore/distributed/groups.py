@@ -1,8 +1,11 @@
 """Process groups for featstore's own exchanges."""
 
 import atexit
+import contextlib
+import os
 import time
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch.distributed as dist
@@ -51,3 +54,23 @@ def from_all(own: object) -> list[Any]:
     gathered: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(gathered, own, for_cpu())
     return gathered
+
+
+def is_alone(action: str) -> bool:
+    """Whether this process has no group, and needs none."""
+    if not dist.is_initialized() and os.environ.get("WORLD_SIZE", "1") != "1":
+        raise RuntimeError(f"{action} needs torch.distributed.init_process_group() first")
+    return not dist.is_initialized()
+
+
+@contextlib.contextmanager
+def together(action: str) -> Iterator[None]:
+    """Collective. An error on one rank is raised on all, or the others would wait for it."""
+    try:
+        yield
+    except Exception as error:
+        from_all(f"{error}")
+        raise
+    for rank, problem in enumerate(from_all(None)):
+        if problem is not None:
+            raise RuntimeError(f"{action} failed on rank {rank}: {problem}")

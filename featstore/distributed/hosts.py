@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+from featstore.distributed import groups
+
 
 def identity() -> str:
     """Equal for processes that can reach each other's abstract sockets, and that their launcher
@@ -14,3 +16,11 @@ def identity() -> str:
     if ray is not None and ray.is_initialized():
         node = ray.get_runtime_context().get_node_id()
     return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}/{node}"
+
+
+def ranks() -> list[list[int]]:
+    """Collective. The ranks of each host, in the order of their lowest."""
+    by_host: dict[str, list[int]] = {}
+    for rank, host in enumerate(groups.from_all(identity())):
+        by_host.setdefault(host, []).append(rank)
+    return list(by_host.values())

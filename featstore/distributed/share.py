@@ -16,8 +16,6 @@ from collections.abc import Iterator
 from multiprocessing import reduction
 from typing import Any, NamedTuple, TypeVar
 
-import torch.distributed as dist
-
 from featstore.distributed import groups, hosts
 from featstore.memory.mapped import MappedFile
 from featstore.memory.region import Region
@@ -49,9 +47,7 @@ def share(store: Shared | None) -> Shared:
     Example:
         >>> store = share(build_store() if local_rank == 0 else None)  # doctest: +SKIP
     """
-    if not dist.is_initialized():
-        if os.environ.get("WORLD_SIZE", "1") != "1":
-            raise RuntimeError("share() needs torch.distributed.init_process_group() first")
+    if groups.is_alone("share()"):
         if store is None:
             raise ValueError("share() was given None, and there is no other rank to give a store")
         return store

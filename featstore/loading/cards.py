@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from featstore.distributed.parts import Part
 from featstore.graph import arrays, visits
 from featstore.graph.types import NodeType
 from featstore.loading import division
 from featstore.loading.reads import EDGES, Read
+from featstore.loading.remote import Kept
 from featstore.memory import budgets
 from featstore.runtime import devices, forks, gpu_memory
 from featstore.runtime.messages import format_size
@@ -129,7 +131,9 @@ class Card:
                 for table, size in parts.caches.items()
             }
             for table, request in caches.items():
-                if request is not None:  # fills it too
+                if request is not None and isinstance(table, Part):
+                    table.caches[request] = {self.device.index: Kept(table, request, self.device)}
+                elif request is not None:  # fills it too
                     first = torch.zeros(1, dtype=torch.int64, device=self.device)
                     Gatherer(table, 0, request).to_gpu(first, self.device, table.dtype, None, True)
         except (RuntimeError, MemoryError) as error:
@@ -166,7 +170,7 @@ def _needs(
     for read, count in rows.items():
         table = store[read.key]._table
         traffic = count * table.row_bytes + (needs[table].traffic if table in needs else 0)
-        pinned = not (table.nbytes and table.open().pin(device.index))
+        pinned = isinstance(table, Part) or not (table.nbytes and table.open().pin(device.index))
         if pinned and ranked and read.role != EDGES and _has_type(store, read.kind):
             kinds[table] = read.kind
         index_bytes = hotness.index_bytes(table.shape[0])

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from featstore.graph.graph import Graph
 from featstore.graph.sampler import NeighborSampler
 from featstore.graph.types import NodeType
 from featstore.loading import reads as reading
-from featstore.loading import sources
+from featstore.loading import rounds, sources
 from featstore.loading.cards import Card, Cards, Demand, outgrows
 from featstore.loading.pipeline import Pipeline
 from featstore.loading.reads import Read
@@ -95,6 +95,10 @@ class Fetcher:
             card.ticket = explicit[-1]._ticket if explicit else card.ticket
         return card
 
+    def batches(self, source: sources.Source, card: Card | None) -> Generator[Batch, None, None]:
+        """One iteration."""
+        return (rounds.Rounds if rounds.parts_of(self) else Pipeline)(self, source, card).batches()
+
     def cover(self, batch: Batch) -> None:
         """Plan for batches like this one, unless it is much like those before."""
         rows, known = rows_of(batch, self.reads), self._demand
@@ -170,7 +174,7 @@ def fetch(
 
 def _fill(fetcher: Fetcher, batches: Iterator[Any]) -> Iterator[Batch]:
     source = sources.Given(batches, fetcher.reads, fetcher.device())
-    yield from Pipeline(fetcher, source, fetcher.card()).batches()
+    yield from fetcher.batches(source, fetcher.card())
 
 
 def _by_degree(graph: Graph, device: torch.device) -> dict[NodeType, torch.Tensor]:

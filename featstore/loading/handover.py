@@ -9,8 +9,8 @@ as much as can be is done for a whole window at once.
 """
 
 import contextlib
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from featstore.loading.sources import Item
 from featstore.runtime import forks
 from featstore.runtime.driver import CudaError
 from featstore.tensor import window as rows_ahead
+from featstore.tensor.table import Table
 
 if TYPE_CHECKING:
     from featstore.loading.fetcher import Fetcher
@@ -31,10 +32,19 @@ if TYPE_CHECKING:
 _AS_IT_IS = contextlib.nullcontext()
 
 
+class Fetched(Protocol):
+    """One table's rows for a window; see `Ahead`."""
+
+    @property
+    def table(self) -> Table: ...
+    def is_current(self) -> bool: ...
+    def read(self, batch: int) -> torch.Tensor: ...
+
+
 class Window:
     def __init__(self) -> None:
         self.items: list[Item] = []
-        self.ahead: dict[Read, rows_ahead.Ahead] = {}
+        self.ahead: Mapping[Read, Fetched] = {}
         self.fetched: torch.cuda.Event | None = None
         self.streams: dict[int, torch.cuda.Stream] = {}  # on which batches were handed over
         self.passed: list[torch.cuda.Event] = []
@@ -44,11 +54,20 @@ class Window:
     def clear(self) -> None:
         self.items, self.ahead, self._copies = [], {}, {}
 
+    def wait(self) -> None:
+        """Until no GPU work uses its memory."""
+        if self.fetched is not None:
+            self.fetched.synchronize()
+        for stream in self.streams.values():
+            stream.synchronize()
+
     def take(self, fetcher: "Fetcher", card: Card | None, whole: bool) -> Batch:
         """The next batch. Unless the window is `whole`, its rows may still be on their way."""
         views, index = fetcher.store._open(), self.taken
-        self.taken += 1
         given, bounds = self.items[index]
+        if card is not None and fetcher.measure is None:
+            fetcher.cover(given)
+        self.taken += 1
         batch = self._copy(index, card.device) if card else given._map(lambda tensor: tensor)
         for read in fetcher.reads:
             ahead = self.ahead.get(read) if whole else None

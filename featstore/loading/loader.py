@@ -17,7 +17,6 @@ from featstore.graph.types import NodeType
 from featstore.loading import fetcher, sources
 from featstore.loading.cards import Demand
 from featstore.loading.fetcher import Fetcher
-from featstore.loading.pipeline import Pipeline
 from featstore.loading.reads import EDGES, NODES, Bounds, Read, resolve
 from featstore.loading.schedule import Epoch, Schedule, Turn, generator
 from featstore.loading.sources import Item, Pause
@@ -114,11 +113,12 @@ class _Sampled:
 
     def __init__(self, seeding: Seeding, epoch: Epoch, first: int, device: torch.device) -> None:
         self._seeding, self._epoch, self._next, self._device = seeding, epoch, first, device
+        self.ended = first >= epoch.length
 
     def take(self, count: int, into: list[Item], pause: Pause) -> None:
         indices = range(self._next, min(self._next + count, self._epoch.length))
         if indices:
-            self._next = indices.stop
+            self._next, self.ended = indices.stop, indices.stop == self._epoch.length
             batches = self._seeding.sample([self._epoch.turn(i) for i in indices], self._device)
             into += [Item(batch, self._seeding.bounds) for batch in batches]
             self.scratch_bytes = self._seeding.sampler._scratch_bytes
@@ -205,7 +205,7 @@ class Loader:
         card = self._fetcher.card()
         epoch, progress = self._schedule.begin()
         source = _Sampled(self._seeding, epoch, progress.batch, self._fetcher.device())
-        with contextlib.closing(Pipeline(self._fetcher, source, card).batches()) as batches:
+        with contextlib.closing(self._fetcher.batches(source, card)) as batches:
             # Not a loop with a variable, which would keep a batch while the next is made.
             counted = map(progress.count, batches)
             yield from itertools.islice(counted, max(0, epoch.length - progress.batch - 1))

@@ -18,7 +18,7 @@ from featstore.runtime import devices
 from featstore.store.feature_store import FeatureStore, Key
 
 
-class _Nodes(loader.Seeding):
+class Nodes(loader.Seeding):
     def __init__(
         self, sampler: NeighborSampler, seeds: Mapping[NodeType, Array], schedule: Schedule
     ) -> None:
@@ -110,4 +110,4 @@ class NeighborLoader(loader.Loader):
         schedule = Schedule(count, batch_size, shuffle, drop_last, seed, shard, rank, world_size)
         wanted = reads.resolve(store, features, edge_features, labels)
         sampler = loader.sampler_for(store, wanted, fanouts, seed, replace, weights, edge_ids)
-        super().__init__(store, _Nodes(sampler, ids, schedule), wanted, device, gpu_memory, window)
+        super().__init__(store, Nodes(sampler, ids, schedule), wanted, device, gpu_memory, window)

@@ -87,15 +87,12 @@ class Pipeline:
         return [other for other in every if other.card is self.card and other is not self]
 
     def _rest_of(self, window: Window, whole: bool) -> Iterator[Batch]:
-        for index in range(window.taken, len(window.items)):
-            yield self._hand_over(window, index, whole)
+        for _ in range(window.taken, len(window.items)):
+            yield self._hand_over(window, whole)
             self._background.require_own()
 
-    def _hand_over(self, window: Window, index: int, whole: bool) -> Batch:
+    def _hand_over(self, window: Window, whole: bool) -> Batch:
         with self._handing:
-            self._fetcher.store._open()
-            if self._source.foreign and self.card is not None:
-                self._fetcher.cover(window.items[index].batch)
             return window.take(self._fetcher, self.card, whole)
 
     def _produce(self) -> None:
@@ -202,18 +199,12 @@ class Pipeline:
             fitting = min(fitting, round(size * room * _SLACK - 0.1))
         return max(1, min(fitting, self._fetcher.window or division.MOST_BATCHES, _GROWTH * size))
 
-    def _wait_for(self, window: Window) -> None:
-        if window.fetched is not None:
-            window.fetched.synchronize()
-        for stream in window.streams.values():
-            stream.synchronize()
-
     def _shed(self) -> None:
         """Give up the rows fetched ahead, as another iteration now shares the window's memory."""
         with self._handing:
             for window in list(self._windows):
                 if window.ahead:
-                    self._wait_for(window)
+                    window.wait()
                     window.ahead = {}
 
     def _free(self, window: Window) -> None:
@@ -226,5 +217,5 @@ class Pipeline:
                 for stream in _side_streams(self.card.device):
                     stream.synchronize()
             for window in list(self._windows):
-                self._wait_for(window)
+                window.wait()
                 self._free(window)

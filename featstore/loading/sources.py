@@ -22,6 +22,7 @@ class Item(NamedTuple):
 class Source(Protocol):
     foreign: bool  # its batches may have any size, and each is complete as soon as it is added
     scratch_bytes: int  # for each batch, while the latest window was sampled
+    ended: bool  # it is known to have no more
 
     def take(self, count: int, into: list[Item], pause: Pause) -> None:
         """Add up to `count` batches, on the current stream. Run other people's code in `pause`."""
@@ -53,7 +54,7 @@ def _require_batch(given: object) -> Batch:
 class Given:
     """The user's iterator. It runs on the user's stream, as it would without `fetch`."""
 
-    foreign, scratch_bytes = True, 0
+    foreign, scratch_bytes, ended = True, 0, False
 
     def __init__(self, batches: Iterator[Any], reads: Sequence[Read], device: torch.device) -> None:
         self._batches, self._reads, self._device = batches, reads, device
@@ -63,6 +64,7 @@ class Given:
         for _ in range(count):
             with pause():
                 if (batch := self._pull()) is None:
+                    self.ended = True
                     return
             batch = batch.to(self._device)
             into.append(Item(batch, self._bounds(batch)))

@@ -1,14 +1,15 @@
 """Opens and verifies the store in a folder."""
 
+import functools
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
 from featstore.memory.mapped import MappedFile
-from featstore.store import array_files, contents, manifest
+from featstore.store import array_files, contents, manifest, partitioning
 from featstore.store.array_files import HEADER_BYTES
-from featstore.store.feature_store import FeatureStore
+from featstore.store.feature_store import FeatureStore, Key
 from featstore.store.manifest import Manifest
 from featstore.tensor.table import Table, layout
 
@@ -16,7 +17,12 @@ _Result = TypeVar("_Result")
 
 
 def open(
-    path: str | os.PathLike[str], writable: bool = False, *, cpu_threads: int | None = None
+    path: str | os.PathLike[str],
+    writable: bool = False,
+    *,
+    partitioned: bool | Iterable[Key] = False,
+    timeout: float = 300.0,
+    cpu_threads: int | None = None,
 ) -> FeatureStore:
     """Open a store that `FeatureStore.save` or `import_data` has made.
 
@@ -26,11 +32,20 @@ def open(
     Args:
         path: The folder.
         writable: Load the store into shared memory instead. Writes reach the folder only by `save`.
+        partitioned: Keep on each host only its share of the rows of these tables; True means those
+            of floats with rank 2 or more. All ranks of the default process group then make this
+            call, and iterate the store's loaders, together.
+        timeout: The seconds for which a loader of a partitioned store waits for another rank.
         cpu_threads: As for `FeatureStore`.
 
     Example:
         >>> store = featstore.open("papers.fs")  # doctest: +SKIP
     """
+    if partitioned is not False:
+        if writable:
+            raise ValueError("a partitioned store is read-only, so it cannot go with writable=True")
+        whole = functools.partial(open, path, cpu_threads=cpu_threads)
+        return partitioning.open_on_hosts(whole, partitioned, timeout)
     store, folder = FeatureStore(cpu_threads=cpu_threads), Path(path).expanduser().resolve()
     found = _steadily(folder, lambda own: _map_all(own, folder))
     for holder, field, label in manifest.arrays(found) if writable else ():

@@ -34,6 +34,7 @@ class Gatherer:
         self._loose_bytes = 0  # stored bytes read without going by row
         self._graph_memory: list[object] = []  # what the replays of captured calls use
         self.rows_ahead = 0  # read from the host into windows
+        self.remote_bytes = 0  # of those, from other hosts
         self._hits = 0
         self._hit_counters: dict[int, torch.Tensor] = {}
 
@@ -61,6 +62,7 @@ class Gatherer:
             rows=rows,
             cache_hits=hits,
             host_bytes=host_bytes,
+            remote_bytes=self.remote_bytes,
             path=self._path,
             paths=dict(self._paths),
             bytes_saved=stored // table.stored_dtype.itemsize * table.dtype.itemsize - host_bytes,
@@ -179,13 +181,13 @@ class Gatherer:
         self, region: Region, rows: Rows, device: int, capturing: bool, window: cuda.WindowArgs
     ) -> tuple[cache.Cache | None, cuda.CacheArgs]:
         if held := self.request and cache.find(self.request, self.table, region, device):
-            counter = 0 if held.whole or capturing else self._hit_counter(device)
+            counter = 0 if held.whole or capturing else self.hit_counter(device)
             return held, held.arguments(rows, counter, capturing)
         return None, cuda.CacheArgs(
-            hits=self._hit_counter(device)
+            hits=self.hit_counter(device)
         ) if window.words else cuda.NO_CACHE
 
-    def _hit_counter(self, device: int) -> int:
+    def hit_counter(self, device: int) -> int:
         if device not in self._hit_counters:
             counter = torch.zeros(2, dtype=torch.int64, device=device)
             torch.cuda.current_stream(device).synchronize()  # before any stream adds to it

@@ -11,6 +11,7 @@ class Stats:
         rows: Rows asked for.
         cache_hits: Rows served from GPU memory.
         host_bytes: Bytes read from host memory.
+        remote_bytes: Those of them that other hosts sent, for a partitioned table.
         bytes_saved: Bytes that the cache, compact storage and folding kept from being read.
         path: What served the latest read: ``"kernel"``, ``"kernel+threads"``, ``"staged"`` or
             ``"cpu"``. None before the first.
@@ -22,6 +23,7 @@ class Stats:
     rows: int = 0
     cache_hits: int = 0
     host_bytes: int = 0
+    remote_bytes: int = 0
     bytes_saved: int = 0
     path: str | None = None
     paths: dict[str, int] = field(default_factory=dict)

@@ -123,7 +123,7 @@ class _Cached(Ahead):
     def read(self, batch: int) -> torch.Tensor:
         gatherer, device, ids = self._gatherer, self._device, self._addresses[batch]
         self._repeat = self._repeat or Repeat(gatherer, device.index, self._window)
-        out = _room(self.table, ids.length, device)
+        out = room(self.table, ids.length, device)
         if self._repeat.run(ids, out.data_ptr()):
             return out
         return gatherer.to_gpu(self._lists[batch], device, out.dtype, out, False, self._window)
@@ -183,7 +183,7 @@ class _Joined(Ahead):
         return self._parts[batch].clone()
 
 
-def _room(table: Table, count: int, device: torch.device) -> torch.Tensor:
+def room(table: Table, count: int, device: torch.device) -> torch.Tensor:
     """For a batch's rows, in a block of a size that the next batch can use again."""
     shape = (gpu_memory.reusable(count), *table.shape[1:])
     return torch.empty(shape, dtype=table.dtype, device=device).resize_(count, *shape[1:])
@@ -191,7 +191,7 @@ def _room(table: Table, count: int, device: torch.device) -> torch.Tensor:
 
 def gather(gatherer: Gatherer, ids: torch.Tensor, wait: bool) -> torch.Tensor:
     """A batch's rows, without a window."""
-    out = _room(gatherer.table, ids.numel(), ids.device)
+    out = room(gatherer.table, ids.numel(), ids.device)
     return gatherer.to_gpu(ids, ids.device, out.dtype, out, wait)
 
 

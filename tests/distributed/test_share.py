@@ -60,7 +60,7 @@ def misuse(me):
         patch.setattr(os, "geteuid", lambda: os.getuid() + 1)
         found.append(attempt(store if first else None))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(share, "_host_id", lambda: f"host {me.rank}")
+        patch.setenv("GROUP_RANK", str(me.rank))
         found.append(attempt(store))
     return [*found, attempt(store if first else None)]
 
