@@ -1,0 +1,137 @@
+"""`NeighborLoader`: batches around seeds that may come from `get_dataset_shard`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import ray.data
+import torch
+import xxhash
+
+from featstore.graph import checks, types
+from featstore.graph.batch import Batch
+from featstore.graph.checks import Array
+from featstore.graph.types import NodeType
+from featstore.integrations.ray import shards, workers
+from featstore.loading import loader, neighbor_loader
+from featstore.loading.neighbor_loader import Nodes
+from featstore.loading.schedule import Epoch, Progress, Schedule
+from featstore.runtime import devices
+from featstore.store.feature_store import FeatureStore
+
+_STEPS_APART = 1 << 40
+
+
+class _Varying(Schedule):
+    """For epochs of different lengths, where steps counted on from epoch to epoch would repeat."""
+
+    def __init__(self, before: Schedule, count: int) -> None:
+        """Go on from `before`, which an unfinished iteration may still use."""
+        vars(self).update(vars(before), count=count)
+
+    def begin(self) -> tuple[Epoch, Progress]:
+        epoch, progress = super().begin()
+        return epoch._replace(first_step=progress.epoch * _STEPS_APART + self.place()[0]), progress
+
+
+class NeighborLoader(neighbor_loader.NeighborLoader):
+    """`featstore.NeighborLoader` for a worker of Ray Train, whose seeds may be a dataset's shard.
+
+    A shard is read once for each epoch: here for the first, and by ``iter(loader)`` for the others.
+    The workers pool what they read, and split it as they would a tensor, so unequal shards give
+    equal steps. That is collective: all workers make the loader, and start each epoch, together.
+
+    Args:
+        store: As for `featstore.NeighborLoader`, and so are `fanouts`, `batch_size` and `options`.
+        seeds: What ``ray.train.get_dataset_shard`` gives; or ids or a mask, the same on all
+            workers. On a typed graph, a dict of those by node type.
+        id_column: The column of a shard that has the node ids.
+        shard: As for `featstore.NeighborLoader`. With False a worker keeps its own shard, whatever
+            its size, and nothing is pooled.
+        device: By default the one that Ray Train gave this worker.
+
+    Example:
+        >>> seeds = ray.train.get_dataset_shard("train")  # doctest: +SKIP
+        >>> loader = NeighborLoader(store, seeds, [10, 5], 1024, shuffle=True)  # doctest: +SKIP
+    """
+
+    def __init__(
+        self,
+        store: FeatureStore,
+        seeds: Any,
+        fanouts: Any,
+        batch_size: int,
+        *,
+        id_column: str = "id",
+        shard: str | bool | None = "equal",
+        device: devices.DeviceLike | None = None,
+        **options: Any,
+    ) -> None:
+        given = types.matched(seeds, loader.graph_of(store)._nodes, "the seeds")
+        if any(isinstance(own, ray.data.Dataset) for own in given.values()):
+            raise TypeError(
+                "the seeds cannot be a Dataset: give it to TorchTrainer(datasets=...), and pass "
+                "ray.train.get_dataset_shard(name); or pass dataset.iterator()"
+            )
+        self._id_column = id_column
+        self._shards = {k: v for k, v in given.items() if isinstance(v, ray.data.DataIterator)}
+        fixed = types.outward(given | {kind: [] for kind in self._shards})
+        device = workers.device() if device is None else device
+        super().__init__(store, fixed, fanouts, batch_size, shard=shard, device=device, **options)
+        self._measured, self._spent = 0, False
+        if self._shards:
+            self._read()
+
+    @property
+    def seeds(self) -> Any:
+        """A copy of the latest epoch's seeds, in which `Batch.input_ids` are positions."""
+        return types.outward({k: torch.tensor(ids, device="cpu") for k, ids in self._ids().items()})
+
+    def __iter__(self) -> Iterator[Batch]:
+        """The next epoch."""
+        if self._spent:
+            self._read()
+        self._spent = bool(self._shards)
+        return super().__iter__()
+
+    def state_dict(self) -> dict[str, Any]:
+        """As `featstore.NeighborLoader`'s, with a checksum of the seeds that were read."""
+        return super().state_dict() | ({"checksum": self._checksum()} if self._shards else {})
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Inside an epoch, this needs the same `seeds` in the same order."""
+        inside = isinstance(state, Mapping) and "epoch" in state and state.get("batch")
+        if inside and state.get("checksum") != self.state_dict().get("checksum"):
+            raise ValueError(
+                "cannot resume inside an epoch, as Ray has given other seeds, or another order; "
+                f"call set_epoch({state['epoch']}) to run that epoch from its start"
+            )
+        super().load_state_dict(state)
+        self._spent = self._spent and not inside
+
+    def _ids(self) -> Mapping[NodeType, Array]:
+        assert isinstance(self._seeding, Nodes)
+        return self._seeding._seeds
+
+    def _checksum(self) -> str:
+        digest = xxhash.xxh3_64()
+        for ids in self._ids().values():
+            digest.update(np.int64(len(ids)).tobytes())
+            digest.update(ids.data)
+        return digest.hexdigest()
+
+    def _read(self) -> None:
+        """Take the next seeds. The fetcher stays, and with it the plan of the GPU's memory."""
+        sampler, schedule = self._seeding.sampler, self._schedule
+        read, ids = shards.pool if schedule._shard else shards.read, dict(self._ids())
+        for kind in [kind for kind in ids if kind in self._shards]:
+            found = read(self._shards[kind], self._id_column)
+            ids[kind] = checks.seeds(found, sampler._graph._nodes[kind], kind)
+            if schedule._shuffle:
+                ids[kind].sort()  # so that batches do not depend on the order in which blocks came
+        schedule = _Varying(schedule, sum(map(len, ids.values())))
+        self._seeding, self._schedule = Nodes(sampler, ids, schedule), schedule
+        loader._check_tables(self._fetcher.store, self._fetcher.reads, self._seeding.bounds)
+        if schedule.count > 2 * self._measured:
+            self._measured = schedule.count
+            self._fetcher.measure, self._fetcher._demand = self._seeding.measure, None

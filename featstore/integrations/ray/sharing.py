@@ -1,0 +1,48 @@
+"""`shared_store`: one copy of a store for each node."""
+
+import datetime
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from featstore.distributed import groups, hosts
+from featstore.distributed.share import share
+from featstore.integrations.ray import workers
+from featstore.store.feature_store import FeatureStore
+
+# A build may outlast any usual timeout. A worker that dies ends the wait by closing its sockets.
+_PATIENCE = datetime.timedelta(days=7)
+
+
+def shared_store(build: Callable[[], FeatureStore]) -> FeatureStore:
+    """Call `build` on one worker of each node, and give its store to all workers of that node.
+
+    This is collective, and `build` must not be. The others wait for up to a week, and raise if it
+    does. Without a process group this only calls `build`.
+
+    Example:
+        >>> store = shared_store(lambda: fs.open("/data/papers.fs"))  # doctest: +SKIP
+    """
+    if not callable(build):
+        raise TypeError(
+            f"shared_store needs a function that makes the store, not a {type(build).__name__}: "
+            "Ray would copy a store to every worker"
+        )
+    if groups.is_alone("shared_store()"):
+        return _checked(build)
+    workers.divide_card()
+    builds = dist.get_rank() in [ranks[0] for ranks in hosts.ranks()]
+    patient = groups.spare(dist.new_group(backend="gloo", timeout=_PATIENCE))
+    with groups.together("building the store"):
+        try:
+            store = _checked(build) if builds else None
+        finally:
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=patient)
+    return share(store)
+
+
+def _checked(build: Callable[[], FeatureStore]) -> FeatureStore:
+    if not isinstance(store := build(), FeatureStore):
+        raise TypeError(f"the function must return a FeatureStore, not {type(store).__name__}")
+    return store

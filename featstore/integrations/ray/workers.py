@@ -1,0 +1,28 @@
+"""The device of a worker of Ray Train, and its part of that."""
+
+import ray
+import ray.train.torch
+import torch
+
+from featstore.distributed import groups, hosts
+from featstore.memory import budgets
+
+
+def device() -> torch.device | None:
+    """The one that Ray Train gave this worker, if it is one. A CPU worker sees all GPUs too."""
+    try:
+        ray.train.get_context()
+    except RuntimeError:
+        return None
+    given: torch.device = ray.train.torch.get_device()
+    return given
+
+
+def divide_card() -> None:
+    """Collective. Ray hands out fractions of a GPU, and no variable that budgets read tells so."""
+    own = device()
+    index = own.index if own is not None and own.type == "cuda" else None
+    place = hosts.identity(), None if index is None else ray.get_gpu_ids()[0]
+    users = groups.from_all(place).count(place)
+    if index is not None and users > 1 and index not in budgets._allowances:
+        budgets.share_card(index, users)
