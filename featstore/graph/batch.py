@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from featstore.graph import checks, types
+from featstore.graph import as_dgl, as_pyg, checks, types
 from featstore.runtime import devices
 from featstore.tensor import cupy_arrays, inputs
 
@@ -52,6 +52,8 @@ class Batch:
         >>> Batch(torch.tensor([4, 7, 1]), num_seeds=1)
         Batch(nodes=3, seeds=1)
     """
+
+    _edge_keys: tuple[Any, ...] = ()  # of the rows that were fetched by edge id
 
     def __init__(
         self,
@@ -136,6 +138,18 @@ class Batch:
         """The batch with every tensor on `device`."""
         target = devices.parse(device)
         return self._map(lambda tensor: tensor.to(target, non_blocking=non_blocking))
+
+    def to_pyg(self) -> Any:
+        """A `Data` or `HeteroData` like those of PyG's loaders, over the same tensors.
+
+        Each type's first fetched table is its ``x``, or its ``edge_attr``, unless a table has that
+        name. Others keep their names. ``y`` has the seeds' labels.
+        """
+        return as_pyg.data(self)
+
+    def to_dgl(self) -> list[Any]:
+        """A DGL block for each layer, the input layer first, for the layers of ``dgl.nn``."""
+        return as_dgl.blocks(self)
 
     def pin_memory(self) -> "Batch":
         """The batch in pinned memory. A `DataLoader` with ``pin_memory=True`` calls this."""

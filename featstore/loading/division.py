@@ -7,6 +7,7 @@ MOST_BATCHES = 16  # in a window; a wider one gains little
 _LEAST_BATCHES = 4  # that topology and whole tables leave room for
 _WINDOW_SHARE = 0.45  # at most, of what they leave, where a cache competes for it
 _MISSED = 0.6  # a guess at the share of rows that a partial cache lacks
+_LINE = 128  # bytes
 _LEAST_CACHE = 8192  # bytes beside its index
 
 
@@ -47,9 +48,7 @@ def divide(
         reserve = 0
     caches = dict.fromkeys(tables, 0)
     partial: dict[Any, Need] = {}
-    for key, need in sorted(
-        tables.items(), key=lambda item: -item[1].traffic / (item[1].nbytes + 1)
-    ):
+    for key, need in sorted(tables.items(), key=lambda item: -_density(item[1])):
         # A table that is read less densely than one which does not fit must be small to go whole.
         if need.pinned and need.nbytes <= (left - reserve) // (100 if partial else 1):
             caches[key] = need.nbytes
@@ -64,6 +63,11 @@ def divide(
         if share >= 2 * need.index_bytes + need.row_bytes + _LEAST_CACHE:
             caches[key] = min(share, need.nbytes)
     return Division(held, caches, samples, rows)
+
+
+def _density(need: Need) -> float:
+    """What a cached byte spares the link, on which a narrow row costs as much as a line."""
+    return need.traffic * max(1, _LINE / max(1, need.row_bytes)) / (need.nbytes + 1)
 
 
 def _window(most: int, tables: Mapping[Any, Need], sample_bytes: int) -> tuple[int, int]:

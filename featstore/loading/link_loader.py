@@ -1,5 +1,6 @@
 """`LinkLoader`: batches around pairs of nodes."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +22,7 @@ from featstore.runtime.messages import warn
 from featstore.store.feature_store import FeatureStore
 
 
-class _Links(NamedTuple):
+class Links(NamedTuple):
     """The inputs of one edge type."""
 
     edges: Array
@@ -30,12 +31,27 @@ class _Links(NamedTuple):
     hidden_in: Sequence[tuple[EdgeType, bool]]
 
 
-class _Pairs(loader.Seeding):
+class Negatives:
+    """For each positive pair, `amount` with its source and a uniformly random destination."""
+
+    def __init__(self, amount: float) -> None:
+        self.amount = amount
+
+    def count(self, positives: int) -> int:
+        return math.ceil(positives * self.amount)
+
+    def draw(self, positives: Array, nodes: list[int], random: np.random.RandomState) -> Array:
+        """`nodes` has the count at each end."""
+        size = self.count(positives.shape[1])
+        return np.stack([np.resize(positives[0], size), random.randint(nodes[1], size=size)])
+
+
+class Pairs(loader.Seeding):
     def __init__(
         self,
         sampler: NeighborSampler,
-        links: Mapping[EdgeType, _Links],
-        negatives: int,
+        links: Mapping[EdgeType, Links],
+        negatives: Negatives,
         schedule: Schedule,
     ) -> None:
         super().__init__(sampler, {k: own.edges.shape[1] for k, own in links.items()}, schedule)
@@ -56,11 +72,11 @@ class _Pairs(loader.Seeding):
         random, pairs = generator(self.schedule.seed, turn.step, 1), {}
         for kind, positions in inputs.items():
             positives = self._links[kind].edges[:, positions].astype(np.int64)
-            own = pairs[kind] = np.tile(positives, 1 + self._negatives)
             for ids, end in zip(positives, types.ends(kind), strict=True):  # they are not our copy
                 checks.in_range(ids, self._nodes[end], "a batch's node", end)
-            if count := own.shape[1] - len(positions):
-                own[1, -count:] = random.randint(self._nodes[types.ends(kind)[1]], size=count)
+            pairs[kind], nodes = positives, [self._nodes[end] for end in types.ends(kind)]
+            if self._negatives.count(len(positions)):
+                pairs[kind] = np.hstack([positives, self._negatives.draw(positives, nodes, random)])
         local = {kind: np.empty_like(own) for kind, own in pairs.items()}
         seeds = {}
         for node_type in self._nodes:
@@ -84,7 +100,8 @@ class _Pairs(loader.Seeding):
     def _labels(self, kind: EdgeType, positions: Array) -> Array:
         given = self._links[kind].labels
         own = np.ones(len(positions), np.float32) if given is None else given[positions]
-        return np.concatenate([own, *[np.zeros_like(own)] * self._negatives])
+        zeros = np.zeros((self._negatives.count(len(own)), *own.shape[1:]), own.dtype)
+        return np.concatenate([own, zeros])
 
     def seeded(self, device: torch.device) -> dict[NodeType, torch.Tensor]:
         kinds = {end for kind in self._links for end in types.ends(kind)}
@@ -93,7 +110,9 @@ class _Pairs(loader.Seeding):
             source, target = types.ends(kind)
             loader.tally(counts[source], links.edges[0])
             loader.tally(counts[target], links.edges[1])
-            counts[target] += self._negatives * links.edges.shape[1] / max(1, self._nodes[target])
+            counts[target] += self._negatives.count(links.edges.shape[1]) / max(
+                1, self._nodes[target]
+            )
         return counts
 
 
@@ -158,11 +177,11 @@ class LinkLoader(loader.Loader):
         edge_ids: bool = False,
     ) -> None:
         graph = loader.graph_of(store)
-        pairs = _read_pairs(graph, edges)
-        marks = _read_labels(loader.by_edge_type(store, labels), pairs)
+        pairs = read_pairs(graph, edges)
+        marks = read_labels(loader.by_edge_type(store, labels), pairs)
         reverses = _read_reverses(graph, pairs, reverse_types)
         links = {
-            kind: _Links(
+            kind: Links(
                 own, marks.get(kind), _hiding(graph, kind, reverses) * bool(exclude_targets)
             )
             for kind, own in pairs.items()
@@ -177,11 +196,12 @@ class LinkLoader(loader.Loader):
         schedule = Schedule(count, batch_size, shuffle, drop_last, seed, shard, rank, world_size)
         wanted = reads.resolve(store, features, edge_features, None)
         sampler = loader.sampler_for(store, wanted, fanouts, seed, replace, weights, edge_ids)
-        seeding = _Pairs(sampler, links, checks.whole_number(negatives, "negatives"), schedule)
+        drawn = Negatives(checks.whole_number(negatives, "negatives"))
+        seeding = Pairs(sampler, links, drawn, schedule)
         super().__init__(store, seeding, wanted, device, gpu_memory, window)
 
 
-def _read_pairs(graph: Graph, edges: Any) -> dict[EdgeType, Array]:
+def read_pairs(graph: Graph, edges: Any) -> dict[EdgeType, Array]:
     known = list(graph._edges)
     if None not in known and isinstance(edges, Mapping):  # a relation to predict may be new
         triples = [kind for kind in edges if isinstance(kind, tuple) and len(kind) == 3]
@@ -196,7 +216,7 @@ def _read_pairs(graph: Graph, edges: Any) -> dict[EdgeType, Array]:
     return pairs
 
 
-def _read_labels(labels: Any, pairs: Mapping[EdgeType, Array]) -> dict[EdgeType, Array]:
+def read_labels(labels: Any, pairs: Mapping[EdgeType, Array]) -> dict[EdgeType, Array]:
     given = {} if labels is None else types.inward(labels)
     if labels is not None and not given.keys() >= pairs.keys():
         wanted = "one array" if None in pairs else f"a dict with the keys {list(pairs)}"

@@ -1,0 +1,397 @@
+import copy
+import doctest
+import gc
+import pickle
+
+import numpy as np
+import pytest
+import torch
+
+import featstore as fs
+from tests.graphs import ABOUT, CITES, COUNTS, WRITES, plain_store, random_edges, typed_edges
+from tests.support import assert_same
+
+geometric = pytest.importorskip("torch_geometric")
+pyg = pytest.importorskip("featstore.integrations.pyg")
+NODES = 300
+
+
+@pytest.fixture
+def data():
+    torch.manual_seed(0)
+    edges, y = random_edges(NODES, NODES, 1500), torch.arange(NODES) % 3
+    edges[0] += y[edges[1]] - y[edges[0]]  # edges join nodes of one class
+    x = torch.randn(NODES, 8) + 2 * torch.eye(8)[y]
+    return geometric.data.Data(x, edges, torch.randn(1500, 2), y, mask=y > 0, name="plain")
+
+
+@pytest.fixture
+def hetero():
+    torch.manual_seed(0)
+    made = geometric.data.HeteroData()
+    for kind, count in COUNTS.items():
+        made[kind].x = torch.randn(count, 8)
+    made["paper"].y = made["paper"].x[:, :3].argmax(1)
+    for kind, edges in typed_edges().items():
+        made[kind].edge_index = edges
+    made[WRITES].edge_attr = torch.randn(900, 2)
+    return made
+
+
+def store_of(data):
+    store = fs.FeatureStore()
+    if isinstance(data, geometric.data.Data):
+        store.graph = fs.Graph.from_edge_index(data.edge_index, data.num_nodes)
+        store.update(feat=data.x, label=data.y, weight=data.edge_attr, train_ids=torch.arange(9))
+        return store
+    store.graph = fs.Graph.from_edge_index(data.edge_index_dict, data.num_nodes_dict)
+    store.update({(kind, "feat"): x for kind, x in data.x_dict.items()})
+    store["paper", "label"], store[WRITES, "weight"] = data["paper"].y, data[WRITES].edge_attr
+    return store
+
+
+def batches_by(way, data, seeds, fanouts, device, **options):
+    """Batches of 64 seeds, which are papers on a typed graph."""
+    typed = isinstance(data, geometric.data.HeteroData)
+    given, options = ("paper", seeds) if typed else seeds, {"batch_size": 64} | options
+    if way == "stand-in":
+        return pyg.NeighborLoader(data, fanouts, given, device=device, **options)
+    store = store_of(data)
+    if way == "to_pyg":
+        options |= {"features": "feat", "edge_features": "weight", "labels": "label"}
+        seeds = {"paper": seeds} if typed else seeds
+        return map(
+            fs.Batch.to_pyg, fs.NeighborLoader(store, seeds, fanouts, device=device, **options)
+        )
+    names = {"x": "feat", "y": "label"}
+    tables = pyg.FeatureStore(store, names, edge_features={"edge_attr": "weight"}, device=device)
+    pair = tables, pyg.GraphStore(store)
+    options["transform"] = tables.add_edge_features
+    loader = geometric.loader.NodeLoader(pair, pyg.NeighborSampler(pair, fanouts), given, **options)
+    return (batch.to(device) for batch in loader)
+
+
+def check_batch(batch, data):
+    """Against the data alone."""
+    batch, typed = copy.copy(batch).cpu(), isinstance(data, geometric.data.HeteroData)
+    assert type(batch) is type(data) and batch.validate()
+    for own in batch.node_stores:
+        whole = data[own._key] if typed else data
+        assert_same(own.x, whole.x[own.n_id])
+        assert own.num_nodes == len(own.n_id) == sum(own.num_sampled_nodes)
+        if "y" in whole:
+            assert len(own.y) >= own.get("batch_size", 1)
+            assert_same(own.y, whole.y[own.n_id[: len(own.y)]])
+    for own in batch.edge_stores:
+        whole = data[own._key] if typed else data
+        ends = [batch[own._key[side]].n_id for side in (0, 2)] if typed else [batch.n_id] * 2
+        found = torch.stack([ids[local] for ids, local in zip(ends, own.edge_index, strict=True)])
+        assert_same(found, whole.edge_index[:, own.e_id])
+        assert sum(own.num_sampled_edges) == own.num_edges
+        if "edge_attr" in whole:
+            assert_same(own.edge_attr, whole.edge_attr[own.e_id])
+
+
+WAYS = pytest.mark.parametrize("way", ["to_pyg", "stand-in", "NodeLoader"])
+
+
+@WAYS
+@pytest.mark.parametrize("name", ["GraphSAGE", "GAT"])
+def test_models_train_and_match_the_full_graph(data, device, way, name):
+    options = {"edge_dim": 2} if name == "GAT" else {}
+    model = getattr(geometric.nn, name)(8, 16, 2, 3, **options).to(device)
+    optimiser, seeds = torch.optim.Adam(model.parameters(), 0.02), torch.randperm(NODES)
+    for _ in range(8):
+        for batch in batches_by(way, data, seeds, [5, 5], device, shuffle=True):
+            out = model(batch.x, batch.edge_index, edge_attr=batch.edge_attr)[: batch.batch_size]
+            optimiser.zero_grad()
+            (loss := torch.nn.functional.cross_entropy(out, batch.y[: batch.batch_size])).backward()
+            optimiser.step()
+    assert loss < 0.5
+    whole = copy.copy(data).to(device)
+    expected = model.eval()(whole.x, whole.edge_index, edge_attr=whole.edge_attr)
+    seen = []
+    for batch in batches_by(way, data, seeds, [-1, -1], device):
+        check_batch(batch, data)
+        seen.append(batch.n_id[: batch.batch_size].cpu())
+        assert_same(seen[-1], seeds[batch.input_id.cpu()])
+        counts = {f"num_sampled_{n}_per_hop": batch[f"num_sampled_{n}"] for n in ("nodes", "edges")}
+        for trimming in ({}, counts):
+            out = model(batch.x, batch.edge_index, edge_attr=batch.edge_attr, **trimming)
+            torch.testing.assert_close(out[: batch.batch_size], expected[seen[-1]])
+    assert_same(torch.cat(seen), seeds)
+
+
+@WAYS
+def test_to_hetero_trains_and_matches_the_full_graph(hetero, device, way):
+    model = geometric.nn.to_hetero(geometric.nn.GraphSAGE(8, 16, 2, 3), hetero.metadata()).to(
+        device
+    )
+    optimiser, seeds = torch.optim.Adam(model.parameters(), 0.02), torch.arange(COUNTS["paper"])
+    for _ in range(6):
+        for batch in batches_by(way, hetero, seeds, [4, 4], device, shuffle=True):
+            own = batch["paper"]
+            out = model(batch.x_dict, batch.edge_index_dict)["paper"][: own.batch_size]
+            optimiser.zero_grad()
+            (loss := torch.nn.functional.cross_entropy(out, own.y[: own.batch_size])).backward()
+            optimiser.step()
+    assert loss < 0.5
+    whole = copy.copy(hetero).to(device)
+    expected, outs = model(whole.x_dict, whole.edge_index_dict)["paper"], []
+    for batch in batches_by(way, hetero, seeds, [-1, -1], device):
+        check_batch(batch, hetero)
+        assert batch.batch_size_dict.keys() == batch.input_id_dict.keys() == {"paper"}
+        outs.append(
+            model(batch.x_dict, batch.edge_index_dict)["paper"][: batch["paper"].batch_size]
+        )
+        counts = batch.num_sampled_nodes_dict, batch.num_sampled_edges_dict
+        x, edges, _ = geometric.utils.trim_to_layer(1, *counts, batch.x_dict, batch.edge_index_dict)
+        assert edges[CITES].shape[1] == counts[1][CITES][0]
+        assert len(x["author"]) == sum(counts[0]["author"][:2])
+    torch.testing.assert_close(torch.cat(outs), expected)
+
+
+def test_to_pyg_names_tables_and_pairs():
+    store, edges = plain_store(50, 50)
+    store["x"] = store["more"] = torch.rand(50, 2)
+    options = {"features": ["feat", "more"], "edge_features": "ends", "device": "cpu"}
+    batch = next(iter(fs.LinkLoader(store, edges, [2], 4, **options)))
+    out = batch.to_pyg()
+    assert out.x is batch["feat"] and out.more is batch["more"] and out.edge_attr is batch["ends"]
+    assert out.edge_label_index is batch.pairs and out.edge_label is batch.labels
+    assert "y" not in out and "batch_size" not in out
+    (batch,) = fs.fetch(store, [fs.Batch([4, 2], 1)], features=["feat", "x"])
+    assert set(batch.to_pyg().keys()) == {"feat", "x", "n_id", "num_nodes", "batch_size"}
+    assert batch.to_pyg().x is batch["x"]
+
+
+def test_the_stand_in_keeps_what_pyg_keeps(data, device):
+    data.n_id, data.signed = torch.arange(NODES) + 1000, torch.arange(NODES).view(-1, 1) - 7
+    data.array, data.there = np.arange(NODES) * 0.5, torch.arange(NODES, device=device)
+    options = {"batch_size": 50, "num_workers": 4, "persistent_workers": True, "device": device}
+    loader = pyg.NeighborLoader(data, [3], data.mask, transform=lambda b: (b,), **options)
+    assert (len(loader), len(loader.dataset), loader.batch_size) == (4, 200, 50)
+    for (batch,) in loader:
+        ids = batch.there
+        assert all(value.device == device for _, value in batch if torch.is_tensor(value))
+        for name in ("x", "y", "mask", "n_id", "signed", "array"):
+            assert_same(batch[name], torch.as_tensor(data[name])[ids.cpu()])
+        assert_same(batch.input_id, ids[:50])
+        assert batch.name == "plain"
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+def test_attributes_that_are_no_tables(data, device):
+    data.words, data.weights = [f"n{i}" for i in range(NODES)], torch.nn.Parameter(data.x.clone())
+    data.sparse, data.pair_index = data.x.relu().to_sparse_csr(), data.edge_index * 2
+    loader = pyg.NeighborLoader(data, [3], batch_size=200, device=device)
+    with pytest.warns(fs.FeatstoreWarning) if device.type == "cuda" else torch.enable_grad():
+        batch = next(iter(loader)).cpu()
+    assert batch.words == [f"n{i}" for i in batch.n_id.tolist()] and batch.weights.requires_grad
+    assert_same(batch.sparse.to_dense(), data.x.relu()[batch.n_id])
+    assert_same(batch.pair_index, data.pair_index[:, batch.e_id])
+    assert len(list(loader)) == 2
+
+
+def test_loaders_share_a_store_and_follow_their_data(data, device):
+    first = pyg.NeighborLoader(data, [3], batch_size=NODES, device=device)
+    other = pyg.NeighborLoader(
+        copy.copy(data), [3], batch_size=NODES, device=device, edge_ids=False
+    )
+    store = first._source.store
+    assert store is other._source.store and set(store) == {"x", "y", "mask", "edge_attr"}
+    assert store["x"].host.data_ptr() == data.x.data_ptr()
+    assert {"e_id", "edge_attr"}.isdisjoint(next(iter(other)).keys())
+    del other.data.x, other.data.y
+    other.data.num_nodes = NODES
+    (batch,) = other
+    assert "x" not in batch and batch.num_nodes == len(batch.n_id)
+    check_batch(*first, data)
+    data.x += 1
+    data.y[5] = 2000
+    check_batch(*first, data)
+    del other, batch
+    gc.collect()
+    assert len(store) == 4
+
+
+def test_edges_that_are_sorted_give_the_same_batches(data):
+    order = data.edge_index[1].argsort(stable=True)
+    ordered = geometric.data.Data(data.x, data.edge_index[:, order], data.edge_attr[order], data.y)
+    loaders = [pyg.NeighborLoader(own, [3, 2], batch_size=99, seed=1) for own in (data, ordered)]
+    assert [own._source.graph._edges[None].edge_ids is None for own in loaders] == [False, True]
+    for one, other in zip(*loaders, strict=True):
+        check_batch(other, ordered)
+        assert_same(one.e_id, order[other.e_id.cpu()])
+
+
+def test_torch_decides_the_draws_unless_ranks_must_agree(data):
+    def seeds(seed, **options):
+        torch.manual_seed(seed)
+        loader = pyg.NeighborLoader(data, [2], batch_size=NODES, shuffle=True, **options)
+        return [batch.input_id.tolist() for _ in range(2) for batch in loader]
+
+    assert seeds(1) == seeds(1) != seeds(2) and seeds(1)[0] != seeds(1)[1]
+    halves = [seeds(rank, shard="exact", rank=rank, world_size=2)[0] for rank in range(2)]
+    assert sorted(halves[0] + halves[1]) == list(range(NODES))
+
+
+def test_weights_replacement_and_fanouts_by_type(hetero):
+    hetero[CITES].weight = (torch.arange(1500) % 2).float()
+    fanouts = geometric.sampler.NumNeighbors({CITES: [7]}, default=[0])
+    loader = pyg.NeighborLoader(hetero, fanouts, "paper", None, True, weight_attr="weight")
+    batch = next(iter(loader))
+    assert batch[CITES].weight.tolist() == [1] * 7 and batch[WRITES].num_edges == 0
+
+
+@pytest.mark.parametrize("own_loader", [True, False])
+@pytest.mark.parametrize("kind", [None, WRITES, CITES])
+@pytest.mark.parametrize(
+    ("sampling", "labelled"),
+    [(None, False), (None, True), (("binary", 0.3), False), ("binary", True)]
+    + [(("triplet", amount), False) for amount in (1, 3)],
+)
+def test_links(data, hetero, device, own_loader, kind, sampling, labelled):
+    """PyG's own LinkLoader, over our sampler, must pass the same checks."""
+    whole = hetero if kind else data
+    edges = (whole[kind] if kind else whole).edge_index[:, :50]
+    labels = torch.arange(50) % 4 if labelled else None
+    options = {"edge_label": labels, "neg_sampling": sampling, "batch_size": 16, "shuffle": True}
+    options["edge_label_index"] = (kind, edges) if kind else edges
+    if own_loader:
+        loader = pyg.LinkNeighborLoader(whole, [3, 2], device=device, **options)
+    else:
+        sampler = pyg.NeighborSampler(pyg.GraphStore(store_of(whole)), [3, 2])
+        loader = geometric.loader.LinkLoader(whole, sampler, **options)
+    seen = []
+    for batch in loader:
+        check_batch(batch := batch.cpu(), whole)
+        source, own, target = (batch[kind[0]], batch[kind], batch[kind[2]]) if kind else [batch] * 3
+        count, seen = len(own.input_id), seen + own.input_id.tolist()
+        if sampling and sampling[0] == "triplet":
+            pairs = source.src_index, target.dst_pos_index
+            assert target.dst_neg_index.shape == ((count, 3) if sampling[1] == 3 else (count,))
+            assert "edge_label_index" not in own
+        else:
+            pairs, negatives = own.edge_label_index, {None: 0, "binary": 1}.get(sampling, 0.3)
+            zeros = [0] * int(np.ceil(negatives * count))
+            assert pairs.shape == (2, count + len(zeros))
+            if labelled:
+                assert (
+                    own.edge_label.tolist() == (labels[own.input_id] + bool(zeros)).tolist() + zeros
+                )
+            else:
+                assert (
+                    own.edge_label.tolist() == [1] * count + zeros
+                    if zeros
+                    else "edge_label" not in own
+                )
+        found = torch.stack([source.n_id[pairs[0][:count]], target.n_id[pairs[1][:count]]])
+        assert_same(found, edges[:, own.input_id])
+    assert sorted(seen) == list(range(50))
+
+
+def test_negatives_follow_their_weights(hetero):
+    weights = {"src_weight": torch.arange(300) // 298.0, "dst_weight": torch.eye(7)[4]}
+    sampling = {"mode": "binary", "amount": 2, **weights}
+    (batch,) = pyg.LinkNeighborLoader(hetero, [1], ABOUT, neg_sampling=sampling, batch_size=300)
+    sources, targets = batch[ABOUT].edge_label_index[:, 300:]
+    assert set(batch["paper"].n_id[sources].tolist()) == {298, 299}
+    assert batch["topic"].n_id[targets].tolist() == [4] * 600
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        *{
+            "disjoint": True,
+            "subgraph_type": "induced",
+            "time_attr": "t",
+            "directed": False,
+        }.items(),
+        *{"sampler": range(3), "input_time": torch.zeros(3), "collate_fn": list}.items(),
+    ],
+)
+def test_unsupported_arguments_are_refused_by_name(data, name, value):
+    with pytest.raises(NotImplementedError, match=f"NeighborLoader does not support `{name}`"):
+        pyg.NeighborLoader(data, [2], **{name: value})
+
+
+def test_other_mistakes(data, hetero):
+    directional = geometric.sampler.base.SubgraphType.directional
+    loader = pyg.NeighborLoader(data, [2], disjoint=False, subgraph_type=directional, sampler=None)
+    links, wrong = pyg.LinkNeighborLoader, ("binary", 1, torch.ones(3))
+    for error, message, action in [
+        (TypeError, "no argument `batchsize`", lambda: pyg.NeighborLoader(data, [2], batchsize=2)),
+        (TypeError, "to_pyg", lambda: pyg.NeighborLoader(fs.FeatureStore(), [2])),
+        (TypeError, "must be a node type", lambda: pyg.NeighborLoader(hetero, [2])),
+        (ValueError, "'x' is none of the types", lambda: pyg.NeighborLoader(hetero, [2], "x")),
+        (IndexError, "seed 300 at position 1", lambda: pyg.NeighborLoader(data, [2], [0, 300])),
+        (KeyError, "no edge attribute 'w'", lambda: pyg.NeighborLoader(data, [2], weight_attr="w")),
+        (ValueError, "input_id must", lambda: pyg.NeighborLoader(data, [2], input_id=[1])),
+        (NotImplementedError, "adj_t", lambda: pyg.NeighborLoader(type(data)(data.x), [2])),
+        (TypeError, "must be an edge type", lambda: links(hetero, [2])),
+        (ValueError, "triplet", lambda: links(data, [2], None, data.y, neg_sampling="triplet")),
+        (ValueError, "src_weight", lambda: links(data, [2], neg_sampling=wrong)),
+        (TypeError, "send the data", lambda: pickle.dumps(loader)),
+    ]:
+        with pytest.raises(error, match=message):
+            action()
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_pygs_loader_with_workers(data, hetero, typed):
+    whole = hetero if typed else data
+    store = store_of(whole)
+    tables = pyg.FeatureStore(store, edge_features="weight")
+    pair, seeds = (tables, pyg.GraphStore(store)), "paper" if typed else torch.arange(NODES)
+    options = {"num_workers": 2, "batch_size": 100, "transform": tables.add_edge_features}
+    loader = geometric.loader.NodeLoader(pair, pyg.NeighborSampler(pair, [2]), seeds, **options)
+    epochs = [[batch[WRITES] if typed else batch for batch in loader] for _ in range(2)]
+    for own in epochs[0]:
+        assert_same(own.weight, (whole[WRITES] if typed else whole).edge_attr[own.e_id])
+    assert len(epochs[0]) == 3 and epochs[0][0].e_id.tolist() != epochs[1][0].e_id.tolist()
+
+
+def test_the_feature_store_interface(data):
+    tables = pyg.FeatureStore(store := store_of(data))
+    assert [attr.attr_name for attr in tables.get_all_tensor_attrs()] == ["feat", "label"]
+    assert_same(tables[None, "weight", torch.tensor([1400])], data.edge_attr[1400:1401])
+    assert tables.update_tensor(torch.zeros(2, 8), None, "feat", torch.tensor([1, 3]))
+    assert_same(store["feat"][:4], data.x[:4] * torch.tensor([[1], [0], [1], [0]]) + 0)
+    assert tables.put_tensor(np.ones((NODES, 2)), None, "new", None)
+    assert (
+        tables.get_tensor_size(None, "new") == (NODES, 2)
+        and len(tables.get_all_tensor_attrs()) == 3
+    )
+    assert tables.remove_tensor(None, "new", None) and not tables.remove_tensor(None, "new", None)
+    assert tables.get_tensor_size(None, "new") is None
+    with pytest.raises(KeyError, match="no table 'new'"):
+        tables.get_tensor(None, "new", None)
+    with pytest.raises(ValueError, match="as many edges as nodes"):
+        pyg.FeatureStore(plain_store(50, 50)[0])
+
+
+def test_the_graph_store_interface():
+    edges, graph = typed_edges(), pyg.GraphStore(fs.FeatureStore())
+    for kind, own in edges.items():
+        graph.put_edge_index(tuple(own), kind, "coo", size=(COUNTS[kind[0]], COUNTS[kind[2]]))
+    assert graph.store.graph.num_nodes == COUNTS
+    for kind, own in edges.items():
+        assert_same(torch.stack(graph.get_edge_index(kind, "coo")), own)
+    rows, offsets, order = (own[WRITES] for own in graph.csc())
+    assert_same(offsets.diff(), graph.store.graph.in_degrees()[WRITES])
+    assert_same(rows, edges[WRITES][0, order])
+    with pytest.raises(ValueError, match="size has 9 nodes of 'paper', not 300"):
+        graph.put_edge_index(edges[CITES], CITES, "coo", size=(9, 9))
+    with pytest.raises(NotImplementedError, match="'csr' is not supported"):
+        graph.put_edge_index(edges[CITES], CITES, "csr")
+    assert graph.remove_edge_index(ABOUT, "coo") and not graph.remove_edge_index(ABOUT, "coo")
+    assert len(graph.get_all_edge_attrs()) == 3
+
+
+@pytest.mark.parametrize("name", pyg.__all__)
+def test_docstring_examples(name):
+    names = {"torch": torch, "fs": fs, **vars(pyg)}
+    for test in doctest.DocTestFinder().find(getattr(pyg, name), name, globs=names):
+        assert doctest.DocTestRunner().run(test).failed == 0
