@@ -51,6 +51,7 @@ setup(
                 "-fvisibility=hidden",
                 "-fno-strict-aliasing",
                 "-ffp-contract=off",
+                "-fno-math-errno",
             ],
             extra_link_args=["-pthread"],
             libraries=["dl"],

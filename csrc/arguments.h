@@ -51,6 +51,9 @@ struct CacheArgs {
   // that the cache was filled under, and leaves the cache alone if they differ.
   const volatile u64* stamp;
   const u64* filled;
+  // If set, `rows` lie on several GPUs, and this one has a copy of the hottest of them.
+  u64 near_rows;
+  const IndexWord* near_index;
 };
 
 // Rows that were fetched ahead for a few batches, laid out as a cache's are.

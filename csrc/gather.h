@@ -51,6 +51,10 @@ struct Gather {
     if (row >= 0) {
       const i64 cached = !use_cache ? -1 : args.cache.index ? slot_of(args.cache.index, row) : row;
       u64 start = cached < 0 ? args.table + row * kRowBytes : args.cache.rows + cached * kRowBytes;
+      if (cached >= 0 && args.cache.near_index) {
+        const i64 near = slot_of(args.cache.near_index, row);
+        if (near >= 0) start = args.cache.near_rows + near * kRowBytes;
+      }
       hits.cache += cached >= 0 && within == 0;
       if constexpr (kWindow) {
         const i64 ahead = slot_of(args.window.index, row);

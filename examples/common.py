@@ -1,8 +1,10 @@
 """What the examples share: a small generated graph, and GraphSAGE in plain torch."""
 
 import itertools
+import os
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn import functional
 
@@ -40,14 +42,31 @@ def neighbour_mean(
     return functional.embedding_bag(edge_index[0], rows, indptr[:-1], mode="mean")
 
 
+class SageLayer(nn.Linear):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(2 * inputs, outputs)
+
+    def forward(self, rows: torch.Tensor, block: fs.Block) -> torch.Tensor:
+        means = neighbour_mean(rows, block.edge_index, block.indptr)
+        return super().forward(torch.cat([rows[: block.num_dst], means], 1))
+
+
 class Sage(nn.Module):
     def __init__(self, *widths: int) -> None:
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(2 * a, b) for a, b in itertools.pairwise(widths))
+        self.layers = nn.ModuleList(SageLayer(*pair) for pair in itertools.pairwise(widths))
 
     def forward(self, rows: torch.Tensor, blocks: list[fs.Block]) -> torch.Tensor:
         for layer, block in zip(self.layers, blocks, strict=True):
-            means = neighbour_mean(rows, block.edge_index, block.indptr)
-            rows = layer(torch.cat([rows[: block.num_dst], means], 1))
+            rows = layer(rows, block)
             rows = rows if layer is self.layers[-1] else rows.relu()
         return rows
+
+
+def join_torchrun() -> fs.Worker:
+    local_rank, gpus = int(os.environ["LOCAL_RANK"]), torch.cuda.device_count()
+    device = torch.device("cuda", local_rank % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    dist.init_process_group("nccl" if gpus >= int(os.environ["LOCAL_WORLD_SIZE"]) else "gloo")
+    return fs.Worker(dist.get_rank(), dist.get_world_size(), device)

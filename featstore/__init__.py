@@ -3,7 +3,7 @@
 The names in ``__all__`` are the interface. Everything else is private.
 """
 
-from featstore import memory
+from featstore import memory, nn, optim
 from featstore.columns.transforms import Transforms
 from featstore.distributed.launch import WorkerError, launch
 from featstore.distributed.share import share
@@ -47,7 +47,9 @@ __all__ = [
     "launch",
     "memory",
     "memory_info",
+    "nn",
     "open",
+    "optim",
     "share",
     "trace",
 ]

@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -18,11 +19,12 @@ PRELUDE = "import os, sys, pickle, signal, time, torch, featstore as fs\n"
 
 # torch's TCP store listens on every interface, so the ranks meet in a file.
 _MEET_IN_A_FILE = """
-import os, runpy, sys
+import os, runpy, sys, torch
 import torch.distributed as dist
 
 def start(backend, real=dist.init_process_group, **options):
     place = {"rank": int(os.environ["RANK"]), "world_size": int(os.environ["WORLD_SIZE"])}
+    backend = "gloo" if place["world_size"] > torch.cuda.device_count() else backend
     real(backend, f"file://{os.getcwd()}/ranks", **options | place)
 
 dist.init_process_group = start
@@ -93,6 +95,31 @@ def torchrun(folder, *args, ranks=1, nodes=1):
     command = ["-m", "torch.distributed.run", *options, f"--nnodes={nodes}", "meet.py", *args]
     with ThreadPoolExecutor(nodes) as pool:
         return list(pool.map(lambda _: run_python(*command, cwd=folder, env=env), range(nodes)))
+
+
+def _as_rank(function, rank, size, folder, args):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group(
+        "gloo", f"file://{folder}/ranks", rank=rank, world_size=size
+    )
+    function(rank, *args)
+
+
+def run_ranks(function, size, folder, *args):
+    """Unlike `launch`, this lets rank 0 go on when others die. Return its exit code."""
+    spawn = multiprocessing.get_context("spawn")
+    ranks = [
+        spawn.Process(target=_as_rank, args=(function, r, size, folder, args)) for r in range(size)
+    ]
+    try:
+        for process in ranks:
+            process.start()
+        ranks[0].join(200)
+    finally:
+        for process in ranks:
+            process.kill()
+            process.join()
+    return ranks[0].exitcode
 
 
 def is_running(pid):

@@ -10,7 +10,8 @@ from tests.support import ROOT, run_python, torchrun
 FOLDER = ROOT / "examples"
 UNDER_TORCHRUN = ["with_torchrun.py", "with_lightning.py"]
 PLAIN = sorted(
-    {path.name for path in FOLDER.glob("*.py")} - {"common.py", "with_ray.py", *UNDER_TORCHRUN}
+    {path.name for path in FOLDER.glob("*.py")}
+    - {"common.py", "with_ray.py", "several_hosts.py", *UNDER_TORCHRUN}
 )
 
 
@@ -21,6 +22,9 @@ def accuracy(done):
 
 @pytest.mark.parametrize("name", PLAIN)
 def test_example_learns(name):
+    for word, library in (("dgl", "dgl"), ("pyg", "torch_geometric")):
+        if word in name:
+            pytest.importorskip(library)
     assert accuracy(run_python(FOLDER / name)) > (0.8 if "link" in name else 0.9)
 
 
@@ -31,3 +35,8 @@ def test_example_learns_under_torchrun(tmp_path, name):
         pytest.importorskip("lightning")
         ranks = torch.cuda.device_count() or 2  # it gives each rank a GPU of its own
     assert accuracy(*torchrun(tmp_path, FOLDER / name, ranks=ranks)) > 0.9
+
+
+def test_example_learns_on_two_hosts(tmp_path):
+    for done in torchrun(tmp_path, FOLDER / "several_hosts.py", "store.fs", nodes=2):
+        assert accuracy(done) > 0.9 and "holds 50% of the rows" in done.stdout

@@ -1,6 +1,7 @@
 """The ways to install, each run outside the checkout."""
 
 import doctest
+import operator
 import re
 import shutil
 import subprocess
@@ -58,10 +59,15 @@ def test_nothing_installs_by_name():
     assert [path for path in paths if by_name.search(path.read_text())] == []
 
 
-@pytest.mark.parametrize("name", fs.__all__)
+INNER = [f"{module}.{name}" for module in ("nn", "optim") for name in getattr(fs, module).__all__]
+
+
+@pytest.mark.parametrize("name", [*fs.__all__, *INNER])
 def test_docstring_examples(name):
     names = {"torch": torch, "fs": fs, **{public: getattr(fs, public) for public in fs.__all__}}
     runner = doctest.DocTestRunner()
-    assert getattr(fs, name).__doc__
-    for test in doctest.DocTestFinder().find(getattr(fs, name), name, globs=names):
+    names |= {public: getattr(fs.nn, public) for public in fs.nn.__all__}
+    found = operator.attrgetter(name)(fs)
+    assert found.__doc__
+    for test in doctest.DocTestFinder().find(found, name, globs=names):
         assert runner.run(test).failed == 0

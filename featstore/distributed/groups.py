@@ -64,8 +64,11 @@ def is_alone(action: str) -> bool:
 
 
 @contextlib.contextmanager
-def together(action: str) -> Iterator[None]:
-    """Collective. An error on one rank is raised on all, or the others would wait for it."""
+def together(action: str, collective: bool = True) -> Iterator[None]:
+    """An error on one rank is raised on all, or the others would wait for it."""
+    if not collective:
+        yield
+        return
     try:
         yield
     except Exception as error:

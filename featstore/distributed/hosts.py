@@ -1,10 +1,15 @@
-"""Which ranks are on one host."""
+"""Which ranks are on one host, and which memory they have in common."""
 
 import os
 import sys
 from pathlib import Path
+from typing import Any
+
+import torch.distributed as dist
 
 from featstore.distributed import groups
+from featstore.memory import stamps
+from featstore.tensor.table import Table
 
 
 def identity() -> str:
@@ -24,3 +29,17 @@ def ranks() -> list[list[int]]:
     for rank, host in enumerate(groups.from_all(identity())):
         by_host.setdefault(host, []).append(rank)
     return list(by_host.values())
+
+
+def neighbours() -> list[int]:
+    """Collective. The ranks of this host."""
+    return next(own for own in ranks() if dist.get_rank() in own)
+
+
+def bytes_of(table: Table) -> tuple[Any, ...]:
+    """Equal in the processes of a host that see the same table, and each other's writes to it."""
+    region = table.open()
+    with region.guard:
+        file: Any = region if hasattr(region, "fd") else stamps.of(region).home(region)
+    status = os.fstat(file.fd)
+    return status.st_dev, status.st_ino, table.offset, table.shape

@@ -117,9 +117,11 @@ class PartView(UnifiedTensor):
     def to(self, device: devices.DeviceLike | None) -> UnifiedTensor:
         return self.over(self._table, self._reader().to(device))
 
-    def cached(self, budget: budgets.Budget = "auto", hotness: Any = None) -> UnifiedTensor:
+    def cached(
+        self, budget: budgets.Budget = "auto", hotness: Any = None, *, pooled: bool = False
+    ) -> UnifiedTensor:
         own = None if hotness is None else _own_scores(self._table, hotness)
-        return self.over(self._table, self._reader().cached(budget, own))
+        return self.over(self._table, self._reader().cached(budget, own, pooled=pooled))
 
     def stats(self) -> Stats:
         return self._own.stats()

@@ -19,9 +19,10 @@ from typing import Any, NamedTuple, TypeVar
 from featstore.distributed import groups, hosts
 from featstore.memory.mapped import MappedFile
 from featstore.memory.region import Region
-from featstore.memory.segment import Segment
+from featstore.memory.segment import Descriptor, Segment
 
 Shared = TypeVar("Shared")
+_Sent = Segment | MappedFile | Descriptor
 
 _TIMEOUT_SECONDS = 60.0
 
@@ -72,6 +73,16 @@ def share(store: Shared | None) -> Shared:
     return store
 
 
+def swap(own: object) -> list[Any]:
+    """Collective. What each rank on this host passes, by handle, in the order of ranks."""
+    with contextlib.ExitStack() as cleanup:
+        with groups.together("passing shared memory"):
+            mine = hosts.identity(), cleanup.enter_context(_offering(own))
+        offers = [offer for host, offer in groups.from_all(mine) if host == mine[0]]
+        with groups.together("passing shared memory"):
+            return [own if offer == mine[1] else _accept(offer) for offer in offers]
+
+
 def _raise_problems(problems: list[str | None]) -> None:
     for rank, problem in enumerate(problems):
         if problem is not None:
@@ -97,10 +108,10 @@ class _Describer(reduction.ForkingPickler):
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
-        self.segments: list[Segment | MappedFile] = []
+        self.segments: list[_Sent] = []
 
     def persistent_id(self, obj: object) -> int | None:
-        if isinstance(obj, Segment | MappedFile):
+        if isinstance(obj, _Sent):
             self.segments.append(obj)
             return len(self.segments) - 1
         if isinstance(obj, Region) or hasattr(obj, "untyped_storage"):
@@ -143,7 +154,7 @@ def _offering(store: object) -> Iterator[_Offer]:
             server.join()
 
 
-def _serve(listener: socket.socket, segments: list[Segment | MappedFile]) -> None:
+def _serve(listener: socket.socket, segments: list[_Sent]) -> None:
     while True:
         try:
             link, _ = listener.accept()

@@ -22,7 +22,7 @@ MAX_IDS = 1 << 26  # in one launch; positions have 32 bits, and ordering takes 1
 _BLOCK = 1024
 _ORDER_KERNELS = ("count_buckets", "scan_buckets", "place_ids")
 
-_pack_call = struct.Struct("31q").pack  # `Call` in csrc/launch.cpp
+_pack_call = struct.Struct("33q").pack  # `Call` in csrc/launch.cpp
 _pack_scatter = struct.Struct("6q").pack
 
 
@@ -77,6 +77,8 @@ class CacheArgs(NamedTuple):
     hits: int = 0
     stamp: int = 0
     filled: int = 0
+    near_rows: int = 0
+    near_words: int = 0
 
 
 class WindowArgs(NamedTuple):

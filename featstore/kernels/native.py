@@ -26,6 +26,7 @@ _ARGUMENTS: dict[str, list[type[ctypes.c_char_p | ctypes.c_int64]]] = {
     "fs_survey_edges": [_STRUCT, _NUMBER],
     "fs_build_csc": [_STRUCT],
     "fs_weigh_edges": [_STRUCT],
+    "fs_step": [_STRUCT, _NUMBER, _NUMBER],
 }
 
 

@@ -19,6 +19,7 @@ from featstore.runtime.messages import format_size
 from featstore.store.feature_store import FeatureStore
 from featstore.tensor import cache, hotness, inputs
 from featstore.tensor.gather import Gatherer
+from featstore.tensor.pool import Pool
 from featstore.tensor.table import Table
 
 Chances = Callable[[torch.device], Mapping[NodeType, torch.Tensor]]
@@ -79,8 +80,13 @@ class Card:
         )
 
     def replan(
-        self, store: FeatureStore, demands: Sequence[Demand], budget: budgets.Budget | None
+        self,
+        store: FeatureStore,
+        demands: Sequence[Demand],
+        budget: budgets.Budget | None,
+        pooled: bool,
     ) -> None:
+        """If `pooled`, caches of a part of a table are left to be built."""
         wanted = next(own for own in (budget, self._budget, budgets.AUTO) if own is not None)
         if isinstance(wanted, int):  # before anything is given up
             budgets.check_fits(wanted, self.device.index, _PURPOSE, self.plan.nbytes)
@@ -97,7 +103,7 @@ class Card:
             budgets.check_fits(nbytes, self.device.index, _PURPOSE)
         elif kept:
             nbytes = min(kept, budgets.resolve(1.0, self.device.index))
-        while not self._build(store, demands, nbytes):
+        while not self._build(store, demands, nbytes, pooled):
             if isinstance(wanted, int) or not nbytes:
                 raise budgets.does_not_fit(nbytes, self.device.index, _PURPOSE)
             # A neighbour came first, or the pool has a cap. Leave the model half of what is left.
@@ -111,7 +117,9 @@ class Card:
                 request.budget = 0  # a thread that still holds it must not build it again
                 table.caches.pop(request, None)
 
-    def _build(self, store: FeatureStore, demands: Sequence[Demand], nbytes: int) -> bool:
+    def _build(
+        self, store: FeatureStore, demands: Sequence[Demand], nbytes: int, pooled: bool
+    ) -> bool:
         """Return False if the GPU ran out of memory."""
         topology = list(dict.fromkeys(table for demand in demands for table in demand.topology))
         ranked = any(demand.chances for demand in demands)
@@ -133,7 +141,7 @@ class Card:
             for table, request in caches.items():
                 if request is not None and isinstance(table, Part):
                     table.caches[request] = {self.device.index: Kept(table, request, self.device)}
-                elif request is not None:  # fills it too
+                elif request is not None and not (pooled and request.scores):  # fills it too
                     first = torch.zeros(1, dtype=torch.int64, device=self.device)
                     Gatherer(table, 0, request).to_gpu(first, self.device, table.dtype, None, True)
         except (RuntimeError, MemoryError) as error:
@@ -154,6 +162,7 @@ class Card:
             built = request and table.caches.get(request, {}).get(self.device.index)
             count, rows = built.length if built else 0, table.shape[0]
             told = f"{count:,} of {rows:,} rows cached ({count / max(1, rows):.1%})"
+            told += " on all GPUs" * isinstance(built, Pool)
             lines.append((table.label, built.nbytes if built else 0, told))
         lines.append(("window: samples", plan.samples, "while a loader iterates"))
         lines.append(("window: rows", plan.rows, "likewise"))

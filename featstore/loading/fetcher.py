@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from featstore.distributed import groups, pooling
 from featstore.graph import checks, visits
 from featstore.graph.batch import Batch
 from featstore.graph.graph import Graph
@@ -20,6 +21,7 @@ from featstore.loading.reads import Read
 from featstore.memory import budgets
 from featstore.runtime import devices
 from featstore.store.feature_store import FeatureStore, Key
+from featstore.tensor import cache
 from featstore.tensor.gather import Gatherer
 from featstore.tensor.stats import Stats
 
@@ -37,21 +39,24 @@ class Fetcher:
         gpu_memory: budgets.Budget,
         window: int | None,
         measure: Callable[[list[Read]], Demand | None] | None,
+        pooled: bool = False,
     ) -> None:
         self.store, self.reads, self.measure = store, reads, measure
         self._device = None if device is None else devices.parse(device)
         self._budget = budgets.parse(gpu_memory)
         self.window = None if window is None else checks.whole_number(window, "window", 1)
+        self.pooled = bool(pooled)
         self.warned: set[Read] = set()
         self._ticket = next(_tickets)
         self._refused = False  # its budget did not fit
         self._demand: Demand | None = None
         self._gatherers: dict[Key, Gatherer] = {}
+        self._check_reads()
         Cards.of(store).fetchers.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         options = self._device, self._budget, self.window
-        return Fetcher, (self.store, self.reads, *options, self.measure)
+        return Fetcher, (self.store, self.reads, *options, self.measure, self.pooled)
 
     def device(self) -> torch.device:
         named = self._device
@@ -87,7 +92,8 @@ class Fetcher:
                 return card
             if not card.serves(self.store, demand, budget):
                 try:
-                    card.replan(self.store, [d for user in users if (d := user.demand())], budget)
+                    demands = [d for user in users if (d := user.demand())]
+                    card.replan(self.store, demands, budget, self.pooled)
                 except budgets.DoesNotFit:
                     for user in explicit[-1:]:
                         user._refused = True
@@ -95,8 +101,35 @@ class Fetcher:
             card.ticket = explicit[-1]._ticket if explicit else card.ticket
         return card
 
+    def pooled_card(self) -> Card | None:
+        """As `card`; collective if this fetcher is pooled, and then with its caches in pools."""
+        if not self.pooled or groups.is_alone("pooled=True"):
+            return self.card()
+        keys = list(dict.fromkeys(read.key for read in self.reads))
+        with groups.together("pooled=True"):
+            card = self.card()
+        if len(set(map(repr, groups.from_all(keys)))) > 1:
+            raise ValueError("pooled=True needs all ranks to iterate loaders of the same tables")
+        for key in keys:
+            table = self.store[key]._table
+            request = card.plan.caches.get(table) if card else None
+            pooling.join(table, request or cache.Request(0, None), self.device())
+        return card
+
+    def _check_reads(self) -> None:
+        if self.pooled and rounds.parts_of(self):
+            raise NotImplementedError("pooled=True cannot go with partitioned tables")
+        for read in self.reads:
+            table = self.store[read.key]._table
+            if table.offset in table.learners().values():
+                raise ValueError(
+                    f"{read.role}: {read.key!r} is trained by an Embedding, so rows fetched "
+                    "ahead would be stale. Call embedding(batch.node_ids) in the step."
+                )
+
     def batches(self, source: sources.Source, card: Card | None) -> Generator[Batch, None, None]:
         """One iteration."""
+        self._check_reads()
         return (rounds.Rounds if rounds.parts_of(self) else Pipeline)(self, source, card).batches()
 
     def cover(self, batch: Batch) -> None:

@@ -172,6 +172,7 @@ class LinkLoader(loader.Loader):
         device: devices.DeviceLike | None = None,
         gpu_memory: budgets.Budget = "auto",
         window: int | None = None,
+        pooled: bool = False,
         replace: bool = False,
         weights: Any = None,
         edge_ids: bool = False,
@@ -198,7 +199,7 @@ class LinkLoader(loader.Loader):
         sampler = loader.sampler_for(store, wanted, fanouts, seed, replace, weights, edge_ids)
         drawn = Negatives(checks.whole_number(negatives, "negatives"))
         seeding = Pairs(sampler, links, drawn, schedule)
-        super().__init__(store, seeding, wanted, device, gpu_memory, window)
+        super().__init__(store, seeding, wanted, device, gpu_memory, window, pooled)
 
 
 def read_pairs(graph: Graph, edges: Any) -> dict[EdgeType, Array]:

@@ -186,10 +186,11 @@ class Loader:
         device: devices.DeviceLike | None,
         gpu_memory: Any,
         window: int | None,
+        pooled: bool = False,
     ) -> None:
         _check_tables(store, reads, seeding.bounds)
         self._seeding, self._schedule = seeding, seeding.schedule
-        self._fetcher = Fetcher(store, reads, device, gpu_memory, window, seeding.measure)
+        self._fetcher = Fetcher(store, reads, device, gpu_memory, window, seeding.measure, pooled)
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole epoch."""
@@ -202,7 +203,7 @@ class Loader:
 
     def _iterate(self) -> Iterator[Batch]:
         _check_tables(self._fetcher.store, self._fetcher.reads, self._seeding.bounds)
-        card = self._fetcher.card()
+        card = self._fetcher.pooled_card()
         epoch, progress = self._schedule.begin()
         source = _Sampled(self._seeding, epoch, progress.batch, self._fetcher.device())
         with contextlib.closing(self._fetcher.batches(source, card)) as batches:
@@ -228,7 +229,7 @@ class Loader:
 
     def plan(self) -> str:
         """How `gpu_memory` is divided, as text. This takes the memory now, if it is not taken."""
-        card = self._fetcher.card()
+        card = self._fetcher.pooled_card()
         return "cpu: everything is read in place" if card is None else card.describe()
 
     def stats(self) -> dict[Key, Stats]:

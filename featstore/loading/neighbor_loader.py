@@ -66,6 +66,8 @@ class NeighborLoader(loader.Loader):
         drop_last: Leave out a rank's last batch if it is not full.
         features: As for `fetch`, and so are `edge_features`, `labels`, `device`, `gpu_memory` and
             `window`.
+        pooled: Pool the caches of a host's workers, as `UnifiedTensor.cached` does. All ranks then
+            start each epoch, and call `plan`, together.
         weights: As for `NeighborSampler`, or the name of a table.
 
     Example:
@@ -97,6 +99,7 @@ class NeighborLoader(loader.Loader):
         device: devices.DeviceLike | None = None,
         gpu_memory: budgets.Budget = "auto",
         window: int | None = None,
+        pooled: bool = False,
         replace: bool = False,
         weights: Any = None,
         edge_ids: bool = False,
@@ -110,4 +113,6 @@ class NeighborLoader(loader.Loader):
         schedule = Schedule(count, batch_size, shuffle, drop_last, seed, shard, rank, world_size)
         wanted = reads.resolve(store, features, edge_features, labels)
         sampler = loader.sampler_for(store, wanted, fanouts, seed, replace, weights, edge_ids)
-        super().__init__(store, Nodes(sampler, ids, schedule), wanted, device, gpu_memory, window)
+        super().__init__(
+            store, Nodes(sampler, ids, schedule), wanted, device, gpu_memory, window, pooled
+        )

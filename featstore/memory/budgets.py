@@ -5,7 +5,9 @@ import os
 import re
 from fractions import Fraction
 
-from featstore.runtime import devices, gpu_memory, placement
+import torch
+
+from featstore.runtime import cgroups, devices, gpu_memory, placement
 from featstore.runtime.messages import format_size, warn
 
 Budget = int | float | str
@@ -89,6 +91,17 @@ def resolve(budget: Budget, device: int) -> int:
     allowance = _allowances.get(device, total // _neighbours())
     own = min(free + held, allowance) - used
     return max(0, min(int(own * fraction(budget)), own - min(_RESERVE, total // 10)))
+
+
+def on_device(budget: Budget, device: torch.device, purpose: str) -> int:
+    """As `resolve`, checked; on the CPU a fraction is of the host's available memory."""
+    if device.type == "cuda":
+        devices.require_cuda()
+        check_fits(nbytes := resolve(budget, device.index), device.index, purpose)
+        return nbytes
+    if isinstance(budget, int):
+        return budget
+    return int(cgroups.memory_available()[0] * fraction(budget))
 
 
 def check_fits(nbytes: int, device: int, purpose: str, freed: int = 0) -> None:

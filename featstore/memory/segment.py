@@ -56,6 +56,18 @@ class Mapping:
         return mapped
 
 
+class Descriptor:
+    """A file descriptor that is closed with this object, and that `share` can pass."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        os.set_inheritable(fd, False)
+        weakref.finalize(self, os.close, fd).atexit = False
+
+    def attachment(self) -> tuple[Any, ...]:
+        return (Descriptor,)
+
+
 class Segment(Region):
     """A region that other processes can attach. Through multiprocessing it goes as a descriptor."""
 

@@ -17,7 +17,7 @@ import numpy.typing as npt
 from featstore.memory.region import Region
 from featstore.memory.segment import TRAILER_BYTES, Segment
 
-_PARTS = TRAILER_BYTES // 8 - 1
+PARTS = TRAILER_BYTES // 8 - 1
 
 Snapshot = npt.NDArray[np.int64]
 
@@ -29,9 +29,9 @@ class Stamps:
             home = Segment.create(0, "version words")
         self._home = home
         self.address = self.home(region).address + self.home(region).nbytes - TRAILER_BYTES
-        self._words = (ctypes.c_int64 * (1 + _PARTS)).from_address(self.address)
+        self._words = (ctypes.c_int64 * (1 + PARTS)).from_address(self.address)
         self._parts = np.frombuffer(memoryview(self._words), np.int64)[1:]
-        self._part_bytes = part_bytes or max(1, -(-region.nbytes // _PARTS))
+        self._part_bytes = part_bytes or max(1, -(-region.nbytes // PARTS))
 
     def state(self) -> tuple[Segment | None, int]:
         """What lets another process use these stamps: see `of`."""
@@ -51,13 +51,13 @@ class Stamps:
         """Record that `nbytes` have changed from each of `offsets`."""
         # The last part has no end, as a wrapped storage may grow.
         first, last = (
-            np.clip(edge // self._part_bytes, 0, _PARTS - 1)
+            np.clip(edge // self._part_bytes, 0, PARTS - 1)
             for edge in (offsets, offsets + nbytes - 1)
         )
-        opened = np.bincount(first, minlength=_PARTS + 1)
-        closed = np.bincount(last + 1, minlength=_PARTS + 1)
+        opened = np.bincount(first, minlength=PARTS + 1)
+        closed = np.bincount(last + 1, minlength=PARTS + 1)
         stamp = int.from_bytes(os.urandom(8), "little", signed=True)
-        self._parts[np.cumsum(opened - closed)[:_PARTS] > 0] = stamp
+        self._parts[np.cumsum(opened - closed)[:PARTS] > 0] = stamp
         self._words[0] = stamp
 
     def changes(self, before: Snapshot, after: Snapshot, most: int) -> list[tuple[int, int]]:
@@ -66,7 +66,7 @@ class Stamps:
         if (excess := len(edges) // 2 - most) > 0:
             narrowest = np.argsort(edges[2::2] - edges[1:-1:2])[:excess]
             edges = np.delete(edges, [2 * narrowest + 1, 2 * narrowest + 2])
-        offsets = np.where(edges == _PARTS, 2**62, edges * self._part_bytes)
+        offsets = np.where(edges == PARTS, 2**62, edges * self._part_bytes)
         return [(start, end) for start, end in offsets.reshape(-1, 2).tolist()]
 
 

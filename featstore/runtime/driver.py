@@ -58,7 +58,7 @@ class Driver:
             self._contexts[device] = int(self._call("cuDevicePrimaryCtxRetain", handle))
         return self._contexts[device]
 
-    def _call_on(self, device: int, name: str, *args: Any) -> Any:
+    def call_on(self, device: int, name: str, *args: Any) -> Any:
         self._call("cuCtxPushCurrent", self._cuda.CUcontext(self.context(device)))
         try:
             return self._call(name, *args)
@@ -77,19 +77,19 @@ class Driver:
 
     def register(self, device: int, address: int, nbytes: int, read_only: bool) -> None:
         flags = _PORTABLE | _DEVICE_MAP | (_READ_ONLY if read_only else 0)
-        self._call_on(device, "cuMemHostRegister", address, nbytes, flags)
+        self.call_on(device, "cuMemHostRegister", address, nbytes, flags)
 
     def unregister(self, device: int, address: int) -> None:
-        self._call_on(device, "cuMemHostUnregister", address)
+        self.call_on(device, "cuMemHostUnregister", address)
 
     def mapped_address(self, device: int, address: int) -> int | None:
         """Where the GPU sees this host address; None if it is not pinned."""
         # This query succeeds on any address, and so leaves no error for a debugger to report.
         asked = (self._cuda.CUpointer_attribute.CU_POINTER_ATTRIBUTE_MEMORY_TYPE,)
-        if not self._call_on(device, "cuPointerGetAttributes", 1, asked, address)[0]:
+        if not self.call_on(device, "cuPointerGetAttributes", 1, asked, address)[0]:
             return None
         try:
-            return int(self._call_on(device, "cuMemHostGetDevicePointer", address, 0))
+            return int(self.call_on(device, "cuMemHostGetDevicePointer", address, 0))
         except CudaError:
             return None
 
@@ -97,7 +97,7 @@ class Driver:
         """The end of the pinned range that holds this address."""
         names = self._cuda.CUpointer_attribute
         start, size = (
-            int(self._call_on(device, "cuPointerGetAttribute", attribute, address))
+            int(self.call_on(device, "cuPointerGetAttribute", attribute, address))
             for attribute in (
                 names.CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
                 names.CU_POINTER_ATTRIBUTE_RANGE_SIZE,
@@ -110,28 +110,28 @@ class Driver:
         self._call("cuCtxSetCurrent", self._cuda.CUcontext(self.context(device)))
 
     def memory(self, device: int) -> tuple[int, int]:
-        free, total = self._call_on(device, "cuMemGetInfo")
+        free, total = self.call_on(device, "cuMemGetInfo")
         return int(free), int(total)
 
     def synchronize(self, device: int) -> None:
-        self._call_on(device, "cuCtxSynchronize")
+        self.call_on(device, "cuCtxSynchronize")
 
     def is_capturing(self) -> bool:
         """Whether this thread is recording a CUDA graph, which any waiting would ruin."""
         return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
     def load(self, device: int, image: bytes) -> Any:
-        return self._call_on(device, "cuModuleLoadData", image)
+        return self.call_on(device, "cuModuleLoadData", image)
 
     def function(self, device: int, module: Any, name: str) -> Any:
-        return self._call_on(device, "cuModuleGetFunction", module, name.encode())
+        return self.call_on(device, "cuModuleGetFunction", module, name.encode())
 
     def launch(
         self, device: int, function: Any, blocks: int, threads: int, stream: int, argument: bytes
     ) -> None:
         """Queue a kernel whose one parameter is the packed struct `argument`."""
         parameters = ctypes.c_char_p(argument)
-        self._call_on(
+        self.call_on(
             device,
             "cuLaunchKernel",
             function,

@@ -1,9 +1,11 @@
 """A fixed set of a table's rows, kept in GPU memory as they are stored."""
 
 import threading
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 import torch
 
 from featstore.kernels import cuda
@@ -20,7 +22,7 @@ from featstore.tensor.table import Table
 _ALIGNMENT = 128
 _PAGE, _ROUNDED_FROM = 2 << 20, 10 << 20  # torch rounds blocks from the second up to the first
 _OVERHEAD = 2048  # alignment, and a view's hit counter
-_MOST_SLOTS = 2**32 - 1
+MOST_SLOTS = 2**32 - 1
 _MOST_REFILLS = 64  # launches after a write; beyond that, neighbouring spans are merged
 _FILL = cuda.Plan(blocks=32)
 
@@ -28,11 +30,13 @@ _FILL = cuda.Plan(blocks=32)
 class Request:
     """What `cached` was asked for. This travels, and each process builds its caches from it."""
 
-    def __init__(self, budget: budgets.Budget, scores: Table | None) -> None:
-        self.budget = budget
-        self.scores = scores
+    def __init__(self, budget: budgets.Budget, scores: Table | None, pooled: bool = False) -> None:
+        self.budget, self.scores, self.pooled = budget, scores, pooled
+        self.declined = False  # a pool was asked for, and the user has been told that there is none
 
     def state(self) -> tuple[budgets.Budget, Table | None]:
+        if self.pooled:
+            raise ValueError("a pooled view cannot be sent or pickled: make it in each worker")
         return self.budget, self.scores
 
     def capacity(self, table: Table, nbytes: int) -> int:
@@ -48,7 +52,7 @@ class Request:
         if nbytes > _ROUNDED_FROM:
             nbytes = (nbytes - _OVERHEAD) // _PAGE * _PAGE
         room = nbytes - _OVERHEAD - hotness.index_bytes(table.shape[0])
-        return min(max(0, room // table.row_bytes), _MOST_SLOTS)
+        return min(max(0, room // table.row_bytes), MOST_SLOTS)
 
     def check(self, table: Table, device: torch.device) -> None:
         """Raise now what building would, as far as that is known without starting CUDA."""
@@ -61,11 +65,17 @@ class Request:
             self.capacity(table, budgets.resolve(self.budget, device.index))
 
 
+# `join` of distributed/pooling.py, which lies above this layer.
+pooling: list[Callable[[Table, Request, torch.device], None]] = []
+
+
 def _purpose(table: Table) -> str:
     return f"the cache budget of {table.label}"
 
 
 class Cache:
+    for_graphs = None  # as a `Pool` has
+
     def __init__(self, table: Table, region: Region, device: int, mask: Any, count: int) -> None:
         """Allocate, and leave the filling to the first `arguments`. No mask means every row."""
         self.whole = mask is None
@@ -98,6 +108,9 @@ class Cache:
         self.nbytes, self.length = memory.nbytes, count
         pins.retire_with(self, device, (memory, self._notes))
 
+    def has_ended(self) -> bool:
+        return False
+
     def arguments(self, rows: Rows, hits: int, capturing: bool) -> cuda.CacheArgs:
         """Bring the cache up to date for the current stream, without waiting on the host."""
         if capturing:
@@ -114,54 +127,81 @@ class Cache:
         return cuda.CacheArgs(*self._addresses, hits)
 
     def _refill(self, rows: Rows, stamp: int) -> None:
-        snapshot, width = self._stamps.snapshot(), rows.row_bytes
-        spans = [(self._offset, self._offset + rows.length * width)]
-        if self._snapshot is not None:
-            spans = self._stamps.changes(self._snapshot, snapshot, _MOST_REFILLS)
-        for start, end in spans:
-            first = max(0, (start - self._offset) // width)
-            last = min(rows.length, -(-(end - self._offset) // width))
-            self._copy_in(Rows(rows.address, rows.length, width, torch.uint8), first, last)
+        snapshot = self._stamps.snapshot()
+        spans = changed(self._stamps, self._snapshot, snapshot, rows, self._offset)
+        copy_in(self._device, rows, spans, None if self.whole else self._hot, self._addresses[0])
         self._filled.fill_(stamp)
         self._refilled = torch.cuda.Event()
         self._refilled.record(torch.cuda.current_stream(self._device))
         self._stamp, self._snapshot = stamp, snapshot
 
-    def _copy_in(self, raw: Rows, first: int, last: int) -> None:
-        """Queue the copy of the cached rows from `first` up to `last`."""
-        if self.whole:
+
+def changed(
+    words: stamps.Stamps,
+    before: stamps.Snapshot | None,
+    now: stamps.Snapshot,
+    rows: Rows,
+    offset: int,
+) -> Iterator[tuple[int, int]]:
+    """The runs of rows that were written since a snapshot; without one, all rows."""
+    width = rows.row_bytes
+    spans = [(0, 2**62)] if before is None else words.changes(before, now, _MOST_REFILLS)
+    for start, end in spans:
+        yield max(0, (start - offset) // width), min(rows.length, -(-(end - offset) // width))
+
+
+def copy_in(
+    device: int,
+    rows: Rows,
+    runs: Iterable[tuple[int, int]],
+    hot: npt.NDArray[np.int64] | None,
+    memory: int,
+) -> None:
+    """Queue the copy of the cached rows in those runs. `hot` is their pinned ids, or None: all."""
+    for first, last in runs:
+        raw = Rows(rows.address, rows.length, rows.row_bytes, torch.uint8)
+        if hot is None:
             raw = raw._replace(address=raw.address + first * raw.row_bytes, length=last - first)
             ids = cuda.Ids(0, 0, last - first)
         else:
-            first, last = np.searchsorted(self._hot, (first, last)).tolist()
-            ids = cuda.Ids(self._notes.address + 8 * first, 8, last - first)
+            first, last = np.searchsorted(hot, (first, last)).tolist()
+            ids = cuda.Ids(hot.ctypes.data + 8 * first, 8, last - first)
         if ids.length > 0:
-            target = self._rows.data_ptr() + first * raw.row_bytes
-            kernel = cuda.Gather(self._device, raw, torch.uint8, target)
+            target = memory + first * raw.row_bytes
+            kernel = cuda.Gather(device, raw, torch.uint8, target)
             kernel.run(raw, ids, target, _FILL, (0, 0), wait=False)
 
 
 def find(request: Request, table: Table, region: Region, device: int) -> Cache | None:
     """The request's cache on this GPU, built at first use; None if no row fits."""
     built: dict[int, Cache | None] | None = table.caches.get(request)
-    if built is None or device not in built:
+    if built is None or device not in built or _has_ended(built[device]):
         if get_driver().is_capturing():
             raise RuntimeError("gather once from a cached view before capturing it in a CUDA graph")
         with _building, torch.inference_mode(False):  # it is refilled in any mode
             built = table.caches.setdefault(request, {})
-            if device not in built:
-                built[device] = _build(request, table, region, device)
+            if ended := _has_ended(built.get(device)):
+                built[device], request.declined = None, request.pooled  # frees the share
+                warn(f"a worker has closed the pool of {table.label}; this one now caches alone")
+            if ended or device not in built:
+                built[device] = build(request, table, region, device)
     return built[device]
+
+
+def _has_ended(held: Cache | None) -> bool:
+    return held is not None and held.has_ended()
 
 
 _building = threading.Lock()
 
 
-def _build(request: Request, table: Table, region: Region, device: int) -> Cache | None:
+def build(request: Request, table: Table, region: Region, device: int) -> Cache | None:
     nbytes = budgets.resolve(request.budget, device)
     explicit = isinstance(request.budget, int)
     if explicit:
         budgets.check_fits(nbytes, device, _purpose(table))
+    if request.declined and request.scores is None and nbytes < table.nbytes:
+        return None  # only a pool had room for it
     while count := request.capacity(table, nbytes):
         partial = request.scores if count < table.shape[0] else None
         mask = partial and hotness.hottest(partial, count)

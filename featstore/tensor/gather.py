@@ -181,6 +181,7 @@ class Gatherer:
         self, region: Region, rows: Rows, device: int, capturing: bool, window: cuda.WindowArgs
     ) -> tuple[cache.Cache | None, cuda.CacheArgs]:
         if held := self.request and cache.find(self.request, self.table, region, device):
+            self._graph_memory += [held.for_graphs] * capturing
             counter = 0 if held.whole or capturing else self.hit_counter(device)
             return held, held.arguments(rows, counter, capturing)
         return None, cuda.CacheArgs(
@@ -209,15 +210,15 @@ class Repeat:
         route, self._stream = route_of(table, device), cuda.current_stream(device)
         self._kernel = route.kernel(region, self._rows, table.dtype, 0, bool(window.words))
         held, self._cached = gatherer._cache(region, self._rows, device, False, window)
-        self._held = held and weakref.ref(held)  # a new plan must be able to free it
+        self._held = weakref.ref(held) if held else None  # a new plan must be able to free it
         self._whole = bool(held and held.whole)
 
     def run(self, ids: cuda.Ids, out: int) -> bool:
         """Queue the gather, or return False if these choices do not hold."""
-        held = self._held and self._held()
+        held = self._held() if self._held else None
         if (
             self._kernel is None
-            or (self._held is not None and held is None)
+            or (self._held is not None and (held is None or held.has_ended()))
             or not (self._whole or self._window.words)
             or not 0 < ids.length <= cuda.MAX_IDS
             or self._stream != cuda.current_stream(self._device)

@@ -7,7 +7,7 @@ import torch
 
 from featstore.kernels import cpu
 from featstore.memory import budgets
-from featstore.runtime import cgroups, devices, forks
+from featstore.runtime import devices, forks
 from featstore.runtime.messages import format_size
 from featstore.tensor import gather, keys, storage
 from featstore.tensor.gather import Gatherer
@@ -84,14 +84,7 @@ def rows_per_piece(
     table: Table, budget: budgets.Budget, dtype: torch.dtype, device: torch.device
 ) -> int:
     """The rows in a piece, if two are to fit: a loop holds one piece as the next comes."""
-    if device.type == "cuda":
-        devices.require_cuda()
-        nbytes = budgets.resolve(budget, device.index)
-        budgets.check_fits(nbytes, device.index, "the budget of iter_chunks")
-    elif isinstance(budget, int):
-        nbytes = budget
-    else:
-        nbytes = int(cgroups.memory_available()[0] * budgets.fraction(budget))
+    nbytes = budgets.on_device(budget, device, "the budget of iter_chunks")
     if budget == budgets.AUTO:
         nbytes = min(nbytes, _MOST_AUTO_BYTES)
     row_bytes = math.prod(table.shape[1:]) * dtype.itemsize

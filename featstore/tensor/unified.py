@@ -235,13 +235,17 @@ class UnifiedTensor:
         """Another view of the same bytes, which gathers to `device`."""
         return self._of(self._open(), Binding.to(device), self.cpu_threads, self._gatherer.request)
 
-    def cached(self, budget: budgets.Budget = "auto", hotness: Any = None) -> "UnifiedTensor":
+    def cached(
+        self, budget: budgets.Budget = "auto", hotness: Any = None, *, pooled: bool = False
+    ) -> "UnifiedTensor":
         """A view that keeps the hottest rows in GPU memory, from its first GPU read on.
 
         Args:
             budget: Bytes, a size such as ``"8GiB"``, a fraction of free GPU memory, or ``"auto"``.
             hotness: A score for each row, such as its node's degree. It is needed unless the whole
                 table fits the budget.
+            pooled: Split the rows among the GPUs of the host's workers, which read each other's.
+                All ranks then make this call together.
 
         Example:
             >>> u = UnifiedTensor(torch.rand(10_000, 64)).cached("1MiB", torch.rand(10_000))
@@ -249,8 +253,12 @@ class UnifiedTensor:
             torch.Size([2, 64])
         """
         table, parsed = self._open(), budgets.parse(budget)
-        request = cache.Request(parsed, None if hotness is None else hot.keep(table, hotness))
-        request.check(table, self.device)
+        scores = None if hotness is None else hot.keep(table, hotness)
+        request = cache.Request(parsed, scores, bool(pooled))
+        if pooled:
+            cache.pooling[0](table, request, self._bind())
+        else:
+            request.check(table, self.device)
         return self._of(table, self._binding, self.cpu_threads, request)
 
     def invalidate(self) -> None:

@@ -1,7 +1,6 @@
 """Hosts are told apart as under torchrun. Each launch runs many checks, as it takes seconds."""
 
 import copy
-import multiprocessing
 import os
 import pickle
 import signal
@@ -15,7 +14,7 @@ import featstore as fs
 from featstore.loading import remote
 from tests.graphs import WRITES, assert_same_batches, typed_store
 from tests.partitions import NODES, OPTIONS, WIDTH, check_rank, save_store
-from tests.support import assert_same, torchrun, wait_until, write_script
+from tests.support import assert_same, run_ranks, torchrun, write_script
 
 
 @pytest.fixture
@@ -53,6 +52,8 @@ def check_views(store, whole, host):
             read([NODES])
     refused = [lambda: feat.host, lambda: np.asarray(feat), lambda: feat.__setitem__(first, 0)]
     refused += [lambda: pickle.dumps(store), lambda: store.save("never"), feat.iter_chunks]
+    with pytest.raises(ValueError, match="an Embedding needs all its rows on this host"):
+        fs.nn.Embedding(feat)
     for action in refused:
         with pytest.raises(ValueError, match="'feat' is partitioned over 2 hosts"):
             action()
@@ -145,7 +146,6 @@ def test_two_ranks_on_one_host_and_one_on_another(tmp_path, path):
 
 
 def lose_each_other(rank, path):
-    dist.init_process_group("gloo", f"file://{path}.ranks", rank=rank, world_size=2)
     assert fs.open(path, partitioned=True)["feat"][:].shape == (NODES, WIDTH)  # on one host
     os.environ["GROUP_RANK"] = str(rank)
     store, batches = fs.open(path, partitioned=True, timeout=5), [fs.Batch([0, NODES - 1])] * 9
@@ -163,19 +163,8 @@ def lose_each_other(rank, path):
                 os.kill(os.getpid(), signal.SIGKILL)
 
 
-def test_iterating_alone_and_losing_a_host_give_errors(path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    spawn = multiprocessing.get_context("spawn")
-    ranks = [spawn.Process(target=lose_each_other, args=(rank, path)) for rank in range(2)]
-    for process in ranks:
-        process.start()
-    try:
-        wait_until(lambda: not ranks[0].is_alive())
-    finally:
-        for process in ranks:
-            process.kill()
-            process.join()
-    assert ranks[0].exitcode == 0
+def test_iterating_alone_and_losing_a_host_give_errors(tmp_path, path):
+    assert run_ranks(lose_each_other, 2, tmp_path, path) == 0
 
 
 @pytest.mark.parametrize(

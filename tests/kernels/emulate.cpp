@@ -45,8 +45,9 @@ void check(const char* name, u64 table_offset, u64 out_offset) {
     }
   };
 
-  // Every third row comes from a cache, and of the others every second from a window.
-  IndexWord indexes[3][(kRows + 31) / 32] = {};
+  // Every third row comes from a cache, every twelfth from its near copy, and of the others every
+  // second from a window.
+  IndexWord indexes[4][(kRows + 31) / 32] = {};
   const auto hold_every = [&](i64 step, IndexWord* index) {
     char* held = static_cast<char*>(aligned_alloc(128, ((kRows + step - 1) / step * kRowBytes + 127) / 128 * 128));
     for (i64 row = 0; row < kRows; ++row) {
@@ -57,8 +58,9 @@ void check(const char* name, u64 table_offset, u64 out_offset) {
     }
     return held;
   };
-  char *cache = hold_every(3, indexes[0]), *window = hold_every(2, indexes[1]);
-  args.cache = {reinterpret_cast<u64>(cache), indexes[0]};
+  char *cache = hold_every(3, indexes[0]), *window = hold_every(2, indexes[1]), *near = hold_every(12, indexes[3]);
+  for (i64 row = 0; row < kRows; row += 12) memset(cache + row / 3 * kRowBytes, 0x55, kRowBytes);
+  args.cache = {reinterpret_cast<u64>(cache), indexes[0], nullptr, nullptr, nullptr, reinterpret_cast<u64>(near), indexes[3]};
   args.window = {reinterpret_cast<u64>(window), indexes[1]};
   run(args);
 
@@ -86,6 +88,7 @@ void check(const char* name, u64 table_offset, u64 out_offset) {
   free(table_block);
   free(out_block);
   free(cache);
+  free(near);
   free(window);
 }
 

@@ -20,6 +20,7 @@ VARIANTS = {
     + [dict(cuda.gather_macros(Rows(0, 1, 400, torch.float32), torch.float32, 0, window=True))],
     "passes.cu": [{}],
     "order.cu": [{}],
+    "steps.cu": [{"FS_RULE": rule, "FS_LANES": lanes} for rule, lanes in enumerate((1, 4, 4))],
     "scatter.cu": [{"FS_PIECE": piece} for piece in (1, 2, 4, 8, 16)],
 }
 ELF = b"\x7fELF"

@@ -35,7 +35,13 @@ _NEEDLESS |= {"in_order"}
 _DEFAULTS: dict[str, Any] = {"batch_size": 1, "shuffle": False, "drop_last": False}
 _DEFAULTS |= {"generator": None, "input_id": None, "seed": None}
 _DEFAULTS |= {"shard": False, "rank": None, "world_size": None}
-_DEFAULTS |= {"device": None, "gpu_memory": "auto", "window": None, "edge_ids": True}
+_DEFAULTS |= {
+    "device": None,
+    "gpu_memory": "auto",
+    "window": None,
+    "pooled": False,
+    "edge_ids": True,
+}
 
 
 def read(owner: str, given: Mapping[str, Any]) -> dict[str, Any]:

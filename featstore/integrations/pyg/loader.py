@@ -60,7 +60,7 @@ class Loader:
         """Scripts change `loader.data` after making the loader."""
         attributes = Attributes(self.data, self._source, self._options["edge_ids"])
         if self._inner is None or attributes.reads != self._attributes.reads:
-            options = [self._options[name] for name in ("device", "gpu_memory", "window")]
+            options = [self._options[name] for name in ("device", "gpu_memory", "window", "pooled")]
             self._inner = loader.Loader(
                 self._source.store, self._seeding, attributes.reads, *options
             )

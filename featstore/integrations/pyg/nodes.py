@@ -20,8 +20,8 @@ class NeighborLoader(Loader):
     They are sampled and fetched by `featstore.NeighborLoader`'s machinery, and arrive on the GPU.
     The data's tensors are read where they lie. An argument that is not supported raises.
 
-    It also takes `device`, `gpu_memory`, `window`, `seed`, `shard`, `rank` and `world_size`. With
-    ``edge_ids=False``, batches have no ``e_id`` and no edge attributes.
+    It also takes `device`, `gpu_memory`, `window`, `pooled`, `seed`, `shard`, `rank` and
+    `world_size`. With ``edge_ids=False``, batches have no ``e_id`` and no edge attributes.
 
     Example:
         >>> from torch_geometric.data import Data

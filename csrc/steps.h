@@ -1,0 +1,40 @@
+// One element's step under each sparse optimiser, in the order of torch's own operations. Both
+// processors run this, with no contraction, so they give the same bits and can share a step.
+#pragma once
+
+#include "common.h"
+
+#ifndef __CUDACC__
+#include <math.h>
+#endif
+
+namespace featstore {
+
+// A rule's value is also the number of tables of state that it has.
+enum Rule { kSgd, kAdagrad, kAdam };
+
+// Packed by featstore/kernels/steps.py.
+struct StepArgs {
+  f32* tables[3];  // the weights, then the state
+  const i64* rows;  // valid and distinct
+  const f32* gradients;
+  i64 count, width;
+  f32 rate, epsilon, first_share, second_share;  // the shares are 1 - beta
+  f32 scale;                                     // of the gradients
+};
+
+template <int kRule>
+FS_INLINE void take_step(const StepArgs& args, f32 gradient, f32& weight, f32& first, f32& second) {
+  f32 move = gradient * args.scale;
+  if constexpr (kRule == kAdagrad) {
+    first += move * move;
+    move /= sqrtf(first) + args.epsilon;
+  } else if constexpr (kRule == kAdam) {
+    first += (move - first) * args.first_share;
+    second += (move * move - second) * args.second_share;
+    move = first / (sqrtf(second) + args.epsilon);
+  }
+  weight -= args.rate * move;
+}
+
+}  // namespace featstore

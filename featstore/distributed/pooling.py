@@ -1,0 +1,176 @@
+"""How the workers of each host agree on a pooled cache, and join their shares of it."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from featstore.distributed import groups, hosts
+from featstore.distributed.share import swap
+from featstore.kernels import cuda
+from featstore.kernels.rows import Rows
+from featstore.memory import budgets, gpu_shares
+from featstore.runtime import devices, gpu_memory
+from featstore.runtime.driver import CudaError, get_driver
+from featstore.runtime.messages import format_size, warn
+from featstore.tensor import cache, pool
+from featstore.tensor.table import Table
+
+_ACTION = "pooled=True"
+
+
+class _Offer(NamedTuple):
+    host: str
+    table: tuple[Any, ...]  # which bytes it is
+    budget: int | None  # None: this worker has no GPU
+    ranked: bool
+    granule: int
+    settled: bool  # it wants nothing, or an earlier call has made a lasting pool or said why not
+
+
+def join(table: Table, request: cache.Request, device: torch.device) -> None:
+    """Collective. Make a pool the request's cache, or say why each GPU will have its own."""
+    if groups.is_alone(_ACTION):
+        return request.check(table, device)
+    with groups.together(_ACTION):
+        own = _offer(table, request, device)
+    everyone = groups.from_all(own)
+    ranks = [rank for rank, other in enumerate(everyone) if other.host == own.host]
+    offers = [everyone[rank] for rank in ranks]
+    with groups.together(_ACTION):
+        placement = _place(table, offers)
+        if len(offers) == 1:
+            request.check(table, device)
+    if not any(groups.from_all(bool(placement) and not own.settled)):
+        return
+    attempt = _Attempt(table, ranks, placement)
+    attempt.run(request, device, next((r for r in ranks if everyone[r].ranked), ranks[0]))
+    if attempt.made is not None:
+        table.caches.setdefault(request, {})[device.index] = attempt.made
+    elif attempt.problem and not request.declined:
+        request.declined = True
+        warn(f"{table.label} has a cache on each GPU, and no pool, because {attempt.problem}")
+
+
+def _offer(table: Table, request: cache.Request, device: torch.device) -> _Offer:
+    nbytes, granule, held = None, 0, None
+    if device.type == "cuda":
+        devices.require_cuda()
+        held = table.caches.get(request, {}).get(device.index)
+        if isinstance(request.budget, int) and not held:
+            budgets.check_fits(request.budget, device.index, f"the cache budget of {table.label}")
+        nbytes = budgets.resolve(request.budget, device.index)
+        with contextlib.suppress(CudaError):  # making the share will say why
+            granule = gpu_shares.granule(device.index)
+    lasts = isinstance(held, pool.Pool) and not held.has_ended()
+    settled = lasts or request.declined or not nbytes
+    ranked = request.scores is not None
+    return _Offer(hosts.identity(), hosts.bytes_of(table), nbytes, ranked, granule, settled)
+
+
+def _place(table: Table, offers: Sequence[_Offer]) -> pool.Placement | str:
+    """Or why there is to be no pool, which is empty if none would help."""
+    if len({own.table for own in offers}) > 1:
+        raise ValueError(
+            f"{_ACTION} needs a table that the workers of a host share, and each has its own "
+            f"{table.label}. Pass one store to featstore.launch, or to featstore.share."
+        )
+    sizes = [own.budget for own in offers if own.budget is not None]
+    if not sizes or min(sizes) >= table.nbytes or not max(sizes) or len(offers) == 1:
+        return ""
+    if len(sizes) < len(offers) or not min(sizes):
+        return "a worker has no GPU memory for it"
+    granule = max(own.granule for own in offers) or 2 << 20
+    placement = pool.place(table.shape[0], table.row_bytes, sizes, granule)
+    if placement.rows < table.shape[0] and not any(own.ranked for own in offers):
+        raise ValueError(
+            f"{table.label} ({format_size(table.nbytes)}) does not fit the workers' budgets of "
+            f"{format_size(sum(sizes))}, so cached() needs hotness: a score for each row"
+        )
+    if placement.rows * table.row_bytes <= min(sizes):
+        return f"the budgets are too small to divide into shares of {format_size(granule)}"
+    return placement
+
+
+class _Attempt:
+    """Every rank takes every collective step, also if its host has given up."""
+
+    def __init__(self, table: Table, ranks: list[int], placement: pool.Placement | str) -> None:
+        self._table, self._ranks, self._worker = table, ranks, ranks.index(dist.get_rank())
+        self._placement = None if isinstance(placement, str) else placement
+        self.problem = placement if isinstance(placement, str) else ""
+        self.made: pool.Pool | None = None
+
+    def run(self, request: cache.Request, device: torch.device, ranker: int) -> None:
+        table, worker, share, notes = self._table, self._worker, None, None
+        with self._step():
+            if placement := self._placement:
+                table.caches.pop(request, None)
+                torch.cuda.empty_cache()  # a share does not come from the allocator
+                if cause := table.open().pin(device.index):
+                    raise CudaError(f"it cannot be pinned: {cause}")
+                if placement.shares[worker]:
+                    share = gpu_shares.create(device.index, placement.shares[worker])
+                if dist.get_rank() == ranker:
+                    notes = pool.Notes.create(
+                        table, request.scores, placement.rows, len(self._ranks)
+                    )
+        given = swap((share, notes))
+        with self._step():
+            if placement := self._placement:
+                sized = zip((own for own, _ in given), placement.shares, strict=True)
+                memory = gpu_shares.Joined(device.index, [pair for pair in sized if pair[1]])
+                starts = [memory.address + sum(placement.shares[:n]) for n in range(len(given))]
+                if share is not None:
+                    _sign(device.index, starts[worker], worker)
+        with self._step():
+            if placement := self._placement:
+                for other, start in enumerate(starts):
+                    if placement.shares[other] and _signature(device, start) != other + 1:
+                        raise CudaError("it read wrong bytes from a peer; see the host's IOMMU")
+        with self._step():
+            if placement := self._placement:
+                near = _near(table, request.scores, placement.near[worker], device.index)
+                notes, own = given[self._ranks.index(ranker)][1], placement.shares[worker]
+                self.made = pool.Pool(table, device.index, worker, notes, memory, own, near)
+
+    @contextlib.contextmanager
+    def _step(self) -> Iterator[None]:
+        problem = None
+        with groups.together(_ACTION):
+            try:
+                yield
+            except (RuntimeError, MemoryError) as error:
+                if not isinstance(error, CudaError | MemoryError) and not gpu_memory.is_exhaustion(
+                    error
+                ):
+                    raise
+                problem = f"rank {dist.get_rank()} has no peer access, or no memory: {error}"
+        problems = groups.from_all(problem)
+        if found := [problems[rank] for rank in self._ranks if problems[rank]]:
+            self._placement, self.made, self.problem = None, None, found[0]
+
+
+def _sign(device: int, address: int, worker: int) -> None:
+    get_driver().call_on(device, "cuMemsetD32", address, worker + 1, 4)
+    get_driver().synchronize(device)
+
+
+def _signature(device: torch.device, address: int) -> int:
+    """Read by a kernel. Some hosts report peer access, and then deliver other bytes."""
+    out, rows = torch.empty(4, dtype=torch.int32, device=device), Rows(address, 1, 16, torch.int32)
+    kernel = cuda.Gather(device.index, rows, torch.int32, out.data_ptr())
+    kernel.run(rows, cuda.Ids(0, 0, 1), out.data_ptr(), cuda.Plan(1), (0, 0), wait=True)
+    return int(out[0])
+
+
+def _near(table: Table, scores: Table | None, nbytes: int, device: int) -> cache.Cache | None:
+    request = cache.Request(min(nbytes, table.nbytes - 1), scores)
+    if scores is None or not request.capacity(table, min(nbytes, table.nbytes - 1)):
+        return None
+    return cache.build(request, table, table.open(), device)
+
+
+cache.pooling.append(join)

@@ -1,0 +1,156 @@
+"""`Embedding`: a host table that learns."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from featstore.distributed.parts import Part
+from featstore.runtime import forks
+from featstore.runtime.messages import warn
+from featstore.tensor import inputs, keys
+from featstore.tensor.unified import UnifiedTensor
+
+
+class Embedding(torch.nn.Module):
+    """Looks up rows of a float32 table in host memory, which `featstore.optim` trains in place.
+
+    The table is no parameter, so torch's optimisers and DDP pass over it. It is the ``weight`` in
+    `state_dict`. `to` moves where rows arrive, and never the table.
+
+    Args:
+        table: A view, with the starting values; or a tensor, which is wrapped where it lies.
+            Several workers need the same table, as from one store.
+
+    Example:
+        >>> embedding = Embedding(FeatureStore().add("author", torch.zeros(100, 8)))
+        >>> optimiser = fs.optim.SGD([embedding], lr=0.5)
+        >>> embedding(torch.tensor([3, 3])).sum().backward()
+        >>> optimiser.step()
+        >>> embedding.weight[3, 0].item()
+        -1.0
+    """
+
+    def __init__(self, table: UnifiedTensor | inputs.Data) -> None:
+        super().__init__()
+        view = table if isinstance(table, UnifiedTensor) else UnifiedTensor(table)
+        _check(view)
+        self.table = UnifiedTensor._of(view._open(), view._binding, view.cpu_threads)  # uncached
+        self._learns = True
+        self._start()
+
+    def _start(self) -> None:
+        self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []  # each after its rows' ids
+        self._optimisers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._warned = False
+        self.requires_grad_(self._learns)
+
+    @property
+    def weight(self) -> torch.Tensor:
+        """A CPU tensor over the table."""
+        return self.table.host
+
+    def forward(self, ids: Any) -> torch.Tensor:
+        """The rows of ids of any shape, as they are now, on the table's device."""
+        ids = keys.as_ids(self.table._open(), ids)
+        if not (self._learns and torch.is_grad_enabled()):
+            return self.table.gather(ids)
+        anchor = torch.empty(0, device=self.table.device, requires_grad=True)
+        return _Lookup.apply(anchor, self, ids)  # type: ignore[no-any-return,no-untyped-call]
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Embedding":
+        """Freeze it, or let it learn again. Loaders accept the table while it is frozen."""
+        self._learns, learners = bool(requires_grad), self.table._table.learners()
+        learners.pop(self, None)
+        if self._learns:
+            learners[self] = self.table._table.offset
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._gradients.clear()
+
+    def extra_repr(self) -> str:
+        return ", ".join(map(str, self.table.shape))
+
+    def _record(self, ids: torch.Tensor, gradient: torch.Tensor) -> None:
+        if self._gradients and not self._optimisers:
+            self._gradients.clear()
+            if not self._warned:
+                self._warned = True
+                warn(
+                    f"the Embedding over {self.table._table.label} has no optimiser, so it does "
+                    "not learn. Give it one from featstore.optim, or call requires_grad_(False)."
+                )
+        self._gradients.append((ids, gradient))
+
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        device = self.table.device
+        if (moved := fn(torch.empty(0, device=device)).device) != device:
+            self.table = self.table.to(moved)
+        return self
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination[f"{prefix}weight"] = self.weight
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        name, shape = f"{prefix}weight", self.table.shape
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key != name]
+        if name not in state_dict:
+            missing_keys.append(name)
+        elif (found := getattr(state_dict[name], "shape", None)) != shape:
+            error_msgs.append(f"size mismatch for {name}: it is {found}, and the table is {shape}")
+        elif state_dict[name].data_ptr() != self.weight.data_ptr():
+            self.table[:] = state_dict[name]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_gradients": [], "_optimisers": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._start()
+
+
+def _check(view: UnifiedTensor) -> None:
+    table = view._table
+    if isinstance(table, Part):
+        raise ValueError(f"an Embedding needs all its rows on this host, and {table.describe()}")
+    if table.storage:
+        raise ValueError(
+            f"{table.label} is stored as {table.storage}, in which small steps would round to "
+            "nothing; an Embedding needs plain float32"
+        )
+    if table.dtype != torch.float32:
+        raise TypeError(f"an Embedding needs a float32 table, and {table.label} is {table.dtype}")
+    table.require_writable("it cannot be trained")
+
+
+class _Lookup(torch.autograd.Function):
+    """`anchor` only makes autograd call `backward`."""
+
+    @staticmethod
+    def forward(
+        context: Any, anchor: torch.Tensor, embedding: Embedding, ids: torch.Tensor
+    ) -> torch.Tensor:
+        rows = embedding.table.gather(ids)
+        with forks.torch_ops():  # a copy, as the caller may use its tensor again
+            context.ids = ids.view(-1).to(rows.device, torch.int64) % max(1, len(embedding.table))
+        context.embedding = embedding
+        return rows
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
+        width = context.embedding.table._table.row_bytes // 4
+        # A copy, as autograd may make the same memory some parameter's `grad`.
+        rows = gradient.detach().clone(memory_format=torch.contiguous_format)
+        context.embedding._record(context.ids, rows.view(len(context.ids), width))
+        return None, None, None
