@@ -8,13 +8,26 @@ JOBS ?= auto
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test lint sanitize clean
+.PHONY: demo test test-dgl lint sanitize clean
 
 demo: $(VENV)/.featstore
 	$(BIN)/featstore demo $(ARGS)
 
 test: $(VENV)/.tools
 	$(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 $(ARGS)
+
+# One wheel, under the current torch and under torch 2.3, which GraphBolt needs.
+OLD := $(VENV)/graphbolt
+FROM_WHEEL = cd build/wheel && $(abspath $(1))/bin/python -m pytest -q -p no:cacheprovider
+
+test-dgl: $(VENV)/.tools $(OLD)/.made
+	rm -rf build/wheel
+	$(PIP) wheel --no-deps --no-build-isolation -w build/wheel .
+	$(PIP) install --no-deps --target build/wheel build/wheel/*.whl
+	cp -r tests pyproject.toml build/wheel
+	$(call FROM_WHEEL,$(VENV)) tests/integrations/test_dgl.py
+	$(OLD)/bin/python -c 'import dgl.graphbolt'
+	$(call FROM_WHEEL,$(OLD)) tests/integrations/test_dgl.py tests/integrations/test_graphbolt.py
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -42,6 +55,13 @@ clean:
 $(VENV)/.torch:
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) install '$(TORCH)'
+	touch $@
+
+$(OLD)/.made: | $(VENV)/.torch
+	micromamba create -y -q -p $(abspath $(OLD)) -c conda-forge python=3.11 dgl=2.3.0=py311h1772aec_0 \
+		'pytorch=2.3.1=cpu_generic*' torchdata=0.7.1 nomkl 'pandas<3' pydantic pyyaml pip
+	$(OLD)/bin/python -m pip --quiet install pytest pytest-timeout cloudpickle 'numpy<2' 'pyarrow==17.*' \
+		xxhash zlib-ng
 	touch $@
 
 $(VENV)/.featstore: $(VENV)/.torch pyproject.toml setup.py $(wildcard csrc/*)

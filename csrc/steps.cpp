@@ -9,7 +9,7 @@ namespace featstore {
 namespace {
 
 constexpr i64 kTaskBytes = 64 << 10;  // of gradients
-constexpr i64 kAheadBytes = 2048;     // of each table that are asked for before they are needed
+constexpr i64 kAheadBytes = 2048;     // of each part that are asked for before they are needed
 constexpr i64 kLineFloats = 16;
 
 template <int kRule>
@@ -24,10 +24,10 @@ void step_row(const StepArgs args, const f32* __restrict gradients, f32* __restr
 template <int kRule>
 void step_rows(const StepArgs& args, i64 begin, i64 end) {
   const i64 hinted = std::min(args.width, kAheadBytes / 4), ahead = std::min<i64>(kAheadBytes / 4 / hinted, 16);
-  const auto row = [&](int table, i64 i) { return table <= kRule ? args.tables[table] + args.rows[i] * args.width : nullptr; };
+  const auto row = [&](int part, i64 i) { return part <= kRule ? part_of<kRule>(args, args.rows[i], part) : nullptr; };
   for (i64 i = begin - ahead; i < end; ++i) {
-    for (int table = 0; table <= kRule && i + ahead < end; ++table) {
-      for (i64 at = 0; at < hinted; at += kLineFloats) __builtin_prefetch(row(table, i + ahead) + at, 1, 2);
+    for (int part = 0; part <= kRule && i + ahead < end; ++part) {
+      for (i64 at = 0; at < hinted; at += kLineFloats) __builtin_prefetch(row(part, i + ahead) + at, 1, 2);
     }
     if (i >= begin) step_row<kRule>(args, args.gradients + i * args.width, row(0, i), row(1, i), row(2, i));
   }

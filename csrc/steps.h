@@ -10,18 +10,25 @@
 
 namespace featstore {
 
-// A rule's value is also the number of tables of state that it has.
+// A rule's value is also the number of moments that it keeps for each weight.
 enum Rule { kSgd, kAdagrad, kAdam };
 
 // Packed by featstore/kernels/steps.py.
 struct StepArgs {
-  f32* tables[3];  // the weights, then the state
+  f32* weights;
+  f32* state;  // a row's moments lie side by side, so that they share an address translation
   const i64* rows;  // valid and distinct
   const f32* gradients;
   i64 count, width;
   f32 rate, epsilon, first_share, second_share;  // the shares are 1 - beta
   f32 scale;                                     // of the gradients
 };
+
+// A row of the weights if `part` is 0, and else of that moment.
+template <int kRule>
+FS_INLINE f32* part_of(const StepArgs& args, i64 row, int part) {
+  return part ? args.state + (row * kRule + part - 1) * args.width : args.weights + row * args.width;
+}
 
 template <int kRule>
 FS_INLINE void take_step(const StepArgs& args, f32 gradient, f32& weight, f32& first, f32& second) {

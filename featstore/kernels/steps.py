@@ -1,7 +1,6 @@
 """Calls an optimiser's step of csrc/steps.h, on either processor."""
 
 import struct
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -10,8 +9,8 @@ from featstore.kernels import cuda
 from featstore.kernels.native import library
 from featstore.runtime.driver import get_driver
 
-_BLOCKS, _THREADS = 8, 1024  # as for a gather, more would scatter the addresses in flight
-_pack = struct.Struct("7q5f4x").pack
+_BLOCKS, _THREADS = 4, 1024  # as for a gather, more would scatter the addresses in flight
+_pack = struct.Struct("6q5f4x").pack
 
 
 class Numbers(NamedTuple):
@@ -24,25 +23,30 @@ class Numbers(NamedTuple):
     scale: float = 1
 
 
+class Target(NamedTuple):
+    """Addresses, and the rule: the number of moments in a row of the state."""
+
+    weights: int
+    state: int
+    rule: int
+
+
 def run(
-    tables: Sequence[int],
+    target: Target,
     rows: torch.Tensor,
     gradients: torch.Tensor,
     numbers: Numbers,
     threads: int,
 ) -> None:
-    """Step distinct int64 rows by their float32 gradients. On a GPU this only queues the kernel.
-
-    `tables` has the address of the weights, then those of the state, whose number is the rule.
-    """
-    rule, (count, width) = len(tables) - 1, gradients.shape
-    where = [*tables, *[0] * (2 - rule), rows.data_ptr(), gradients.data_ptr()]
+    """Step distinct int64 rows by their float32 gradients. On a GPU this only queues the kernel."""
+    rule, (count, width) = target.rule, gradients.shape
+    where = target.weights, target.state, rows.data_ptr(), gradients.data_ptr()
     packed = _pack(*where, count, width, *numbers)
     if gradients.is_cpu:
         library().fs_step(packed, rule, max(1, threads))
         return
     device = gradients.device.index
-    lanes = 1 if width % 4 or any(address % 16 for address in (*tables, where[-1])) else 4
+    lanes = 1 if width % 4 or any(address % 16 for address in (*where[:2], where[3])) else 4
     kernel = cuda.function(device, "steps.cu", "step", (("FS_RULE", rule), ("FS_LANES", lanes)))
     blocks = min(_BLOCKS * 4 // lanes, -(-count * width // lanes // _THREADS))
     get_driver().launch(device, kernel, blocks, _THREADS, cuda.current_stream(device), packed)

@@ -63,7 +63,7 @@ class Optimiser(torch.optim.Optimizer):
         super().add_param_group(group | {"params": weights})
         for weight, embedding, state in zip(weights, embeddings, states, strict=True):
             self._members[weight] = _Member(embedding, state, Mail() if self._size > 1 else None)
-            tensors = (table.tensor(table.open()) for table in state)
+            tensors = [own for table in state for own in table.tensor(table.open()).unbind(1)]
             self.state[weight] = {"step": 0, **dict(zip(self._STATE, tensors, strict=True))}
             embedding._optimisers.add(self)
 
@@ -87,12 +87,16 @@ class Optimiser(torch.optim.Optimizer):
         return embeddings
 
     def _allocate(self, embedding: Embedding, group: Mapping[str, Any]) -> list[Table]:
-        shape, label = tuple(embedding.table.shape), embedding.table._table.label
-        tables = [Table.allocate(shape, torch.float32, f"{n} of {label}") for n in self._STATE]
-        for table in tables if self._start(group) else ():
+        """A table with each row's moments side by side, if there are any."""
+        if not self._STATE:
+            return []
+        rows, *rest = embedding.table.shape
+        label = f"the optimiser's state for {embedding.table._table.label}"
+        table = Table.allocate((rows, len(self._STATE), *rest), torch.float32, label)
+        if self._start(group):
             with forks.torch_ops():
                 table.tensor(table.open()).fill_(self._start(group))
-        return tables
+        return [table]
 
     def _each(self) -> Iterator[tuple[dict[str, Any], _Member, dict[str, Any]]]:
         for group in self.param_groups:

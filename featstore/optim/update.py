@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from featstore.kernels import steps
-from featstore.kernels.steps import Numbers
+from featstore.kernels.steps import Numbers, Target
 from featstore.optim.gradients import Sparse
 from featstore.runtime import placement
 from featstore.tensor import scatter
@@ -23,32 +23,33 @@ _THREADS_PER_GPU = 16  # so many step a piece as fast as the kernel does, or fas
 
 
 def apply(tables: Sequence[Table], sparse: Sparse, numbers: Numbers, most: int | None) -> None:
-    """`tables` has the weights, then the state. The step is complete on return."""
+    """`tables` has the weights, and then any state. The step is complete on return."""
     if not sparse.values.numel():
         return
     regions, threads = [table.open() for table in tables], placement.threads(most)
     with regions[0].guard:
         layouts = [table.rows(region) for table, region in zip(tables, regions, strict=True)]
-        addresses, device = [rows.address for rows in layouts], sparse.values.device
+        state = (layouts[1].address, tables[1].shape[1]) if tables[1:] else (0, 0)
+        target, device = Target(layouts[0].address, *state), sparse.values.device
         regions[0].settle(to_write=True)
         try:
             if device.type == "cuda" and all(
                 route_of(table, device.index).kernel(region, rows, table.dtype, 0)
                 for table, region, rows in zip(tables, regions, layouts, strict=True)
             ):
-                _from_gpu(addresses, sparse, numbers, threads)
+                _from_gpu(target, sparse, numbers, threads)
             else:  # where there is a GPU, the route has said why
-                steps.run(addresses, sparse.rows.cpu(), sparse.values.cpu(), numbers, threads)
+                steps.run(target, sparse.rows.cpu(), sparse.values.cpu(), numbers, threads)
         finally:
             scatter.announce(tables[0], sparse.rows)
 
 
-def _from_gpu(tables: Sequence[int], sparse: Sparse, numbers: Numbers, threads: int) -> None:
+def _from_gpu(target: Target, sparse: Sparse, numbers: Numbers, threads: int) -> None:
     device, step = sparse.values.device, max(1, _PIECE_BYTES // sparse.values[0].nbytes)
     main, side = torch.cuda.current_stream(device), torch.cuda.Stream(device, priority=-1)
     # Enough for the GPU to stay busy while the threads step one piece.
     ahead = 2 + _THREADS_PER_GPU // max(1, threads)
-    shared = threads >= _LEAST_THREADS and len(tables) > 1 and len(sparse.rows) > 2 * ahead * step
+    shared = threads >= _LEAST_THREADS and target.rule > 0 and len(sparse.rows) > 2 * ahead * step
     pieces = collections.deque([sparse])
     if shared:
         pieces = collections.deque(map(Sparse, sparse.rows.split(step), sparse.values.split(step)))
@@ -60,12 +61,12 @@ def _from_gpu(tables: Sequence[int], sparse: Sparse, numbers: Numbers, threads: 
             while queued and queued[0].query():
                 queued.popleft()
             while pieces and len(queued) < ahead:
-                steps.run(tables, *pieces.popleft(), numbers, 0)
+                steps.run(target, *pieces.popleft(), numbers, 0)
                 queued.append(main.record_event())
             arrived, coming = coming, _send(pieces.pop(), side) if pieces else None
             if arrived:
                 arrived[1].synchronize()
-                steps.run(tables, *arrived[0], numbers, threads)
+                steps.run(target, *arrived[0], numbers, threads)
     finally:
         main.synchronize()
         side.synchronize()

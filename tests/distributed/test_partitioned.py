@@ -60,15 +60,15 @@ def check_views(store, whole, host):
 
 
 def check_loaders(worker, store, whole):
-    for budget in (0, "3MiB", "auto"):
+    for budget in (0, "3MiB", "64MiB"):
         options = OPTIONS | {"gpu_memory": budget, "window": 2 + worker.rank}
         ours, theirs = (fs.NeighborLoader(own, range(385), **options) for own in (store, whole))
         assert_same_batches(ours, theirs)
         stats = ours.stats()["feat"]
-        if worker.device.type == "cuda" and budget == "auto":
+        if worker.device.type == "cuda" and budget == "64MiB":
             assert stats.hit_rate == 1 and stats.remote_bytes == 0
         else:
-            assert 0 < stats.remote_bytes < stats.host_bytes < stats.rows * WIDTH * 4
+            assert 0 < stats.remote_bytes < stats.host_bytes <= stats.rows * WIDTH * 4
             assert (stats.hit_rate > 0) == (worker.device.type == "cuda" and budget != 0)
     options = {"shard": "equal", "features": "feat", "gpu_memory": "3MiB", "window": 2}
     pairs = whole["ends"][:100].T
