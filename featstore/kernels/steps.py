@@ -9,7 +9,7 @@ from featstore.kernels import cuda
 from featstore.kernels.native import library
 from featstore.runtime.driver import get_driver
 
-_BLOCKS, _THREADS = 4, 1024  # as for a gather, more would scatter the addresses in flight
+_BLOCKS, _THREADS = 3, 1024  # as for a gather, more would scatter the addresses in flight
 _pack = struct.Struct("6q5f4x").pack
 
 

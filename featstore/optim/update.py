@@ -5,6 +5,7 @@ need only the gradient to cross. The two work towards each other through the lis
 """
 
 import collections
+import itertools
 from collections.abc import Sequence
 
 import torch
@@ -45,34 +46,40 @@ def apply(tables: Sequence[Table], sparse: Sparse, numbers: Numbers, most: int |
 
 
 def _from_gpu(target: Target, sparse: Sparse, numbers: Numbers, threads: int) -> None:
-    device, step = sparse.values.device, max(1, _PIECE_BYTES // sparse.values[0].nbytes)
-    main, side = torch.cuda.current_stream(device), torch.cuda.Stream(device, priority=-1)
-    # Enough for the GPU to stay busy while the threads step one piece.
-    ahead = 2 + _THREADS_PER_GPU // max(1, threads)
-    shared = threads >= _LEAST_THREADS and target.rule > 0 and len(sparse.rows) > 2 * ahead * step
-    pieces = collections.deque([sparse])
-    if shared:
-        pieces = collections.deque(map(Sparse, sparse.rows.split(step), sparse.values.split(step)))
-        side.wait_stream(main)
+    (rows, values), device = sparse, sparse.values.device
+    main, step = torch.cuda.current_stream(device), max(1, _PIECE_BYTES // values[0].nbytes)
+    ahead = 2 + _THREADS_PER_GPU // max(1, threads)  # pieces, for the time that the threads take
+    if threads < _LEAST_THREADS or not target.rule or len(rows) <= 2 * ahead * step:
+        steps.run(target, rows, values, numbers, 0)
+        return main.synchronize()
+    side, on_host = torch.cuda.Stream(device, priority=-1), rows.cpu()  # which waits for `values`
+    # Two buffers stay in the CPU's caches, and the host's memory is what limits both sides.
+    buffers = torch.empty(
+        (2, *values[:step].shape), dtype=values.dtype, device="cpu", pin_memory=True
+    )
+    starts = collections.deque(range(0, len(rows), step))
     queued: collections.deque[torch.cuda.Event] = collections.deque()
-    coming: tuple[Sparse, torch.cuda.Event] | None = None
+    coming: tuple[int, torch.Tensor, torch.cuda.Event] | None = None
     try:
-        while pieces or coming:
+        for buffer in itertools.cycle(buffers):
             while queued and queued[0].query():
                 queued.popleft()
-            while pieces and len(queued) < ahead:
-                steps.run(target, *pieces.popleft(), numbers, 0)
+            while starts and len(queued) < ahead:
+                piece = slice(start := starts.popleft(), start + step)
+                steps.run(target, rows[piece], values[piece], numbers, 0)
                 queued.append(main.record_event())
-            arrived, coming = coming, _send(pieces.pop(), side) if pieces else None
+            arrived, coming = coming, None
+            if starts:
+                sent = values[(start := starts.pop()) : start + step]
+                with torch.cuda.stream(side):
+                    sent = buffer[: len(sent)].copy_(sent, non_blocking=True)
+                coming = start, sent, side.record_event()
             if arrived:
-                arrived[1].synchronize()
-                steps.run(target, *arrived[0], numbers, threads)
+                start, sent, event = arrived
+                event.synchronize()
+                steps.run(target, on_host[start : start + step], sent, numbers, threads)
+            if not coming:
+                break
     finally:
         main.synchronize()
         side.synchronize()
-
-
-def _send(piece: Sparse, stream: torch.cuda.Stream) -> tuple[Sparse, torch.cuda.Event]:
-    with torch.cuda.stream(stream):
-        on_host = Sparse(*(tensor.to("cpu", non_blocking=True) for tensor in piece))
-    return on_host, stream.record_event()

@@ -165,12 +165,14 @@ def test_to_pyg_names_tables_and_pairs():
     assert batch.to_pyg().x is batch["x"]
 
 
-def test_the_stand_in_keeps_what_pyg_keeps(data, device):
+def test_the_stand_in_keeps_what_pyg_keeps(data, device, monkeypatch):
+    monkeypatch.setattr(pyg.source, "_NARROWED_FROM", 1)
     data.n_id, data.signed = torch.arange(NODES) + 1000, torch.arange(NODES).view(-1, 1) - 7
     data.array, data.there = np.arange(NODES) * 0.5, torch.arange(NODES, device=device)
     options = {"batch_size": 50, "num_workers": 4, "persistent_workers": True, "device": device}
     loader = pyg.NeighborLoader(data, [3], data.mask, transform=lambda b: (b,), **options)
     assert (len(loader), len(loader.dataset), loader.batch_size) == (4, 200, 50)
+    assert [loader._source.store[name].nbytes for name in ("y", "signed")] == [NODES, 2 * NODES]
     for (batch,) in loader:
         ids = batch.there
         assert all(value.device == device for _, value in batch if torch.is_tensor(value))

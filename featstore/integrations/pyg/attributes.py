@@ -55,7 +55,6 @@ class Attributes:
                 column = source.column(".".join([*owner, name]), value)
             read = Read(role, kind, column.key if column else name, str(index))
             self._attributes.append(_Attribute(name, read, column, value, dim))
-        self._given = {(own.read.kind, own.name) for own in self._attributes}
         self.reads = [own.read for own in self._attributes if own.column]
 
     def tell_of_slow_ones(self, told: set[str]) -> None:
@@ -69,18 +68,13 @@ class Attributes:
                 )
 
     def select(self, batch: Batch) -> Any:
-        out = copy.copy(self._data)
+        as_pyg.describe(batch, own := as_pyg.Fields(out := copy.copy(self._data)))
+        for fields in own.values():
+            if "n_id" in fields and ("num_nodes" in fields or "x" not in fields):
+                fields["num_nodes"] = fields["n_id"].shape[0]
         for name, read, column, value, dim in self._attributes:
-            rows = (
-                batch[read.name].to(column.dtype) if column else _index(value, read.ids(batch), dim)
-            )
-            as_pyg.part(out, read.kind)[name] = rows
-        for kind, name, value in as_pyg.structure(batch):
-            storage = as_pyg.part(out, kind)
-            if name == "n_id" and ("num_nodes" in storage or "x" not in storage):
-                storage["num_nodes"] = len(value)
-            if name not in ("n_id", "e_id") or (kind, name) not in self._given:
-                storage[name] = value
+            rows = batch[read.name] if column else _index(value, read.ids(batch), dim)
+            own[read.kind][name] = rows.to(column.wide) if column and column.wide else rows
         return out
 
 

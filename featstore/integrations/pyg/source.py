@@ -1,6 +1,7 @@
 """The store behind PyG data objects. Loaders over the same tensors share it, and so one budget."""
 
 import itertools
+import math
 import weakref
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +16,7 @@ from featstore.store.feature_store import FeatureStore
 from featstore.tensor import inputs
 
 _CHUNK = 1 << 22
+_NARROWED_FROM = 1 << 23  # rows
 
 
 def identity(value: Any) -> tuple[Any, ...]:
@@ -31,8 +33,8 @@ class Column:
     def __init__(self, store: FeatureStore, name: str, value: inputs.Data) -> None:
         names = itertools.chain([name], (f"{name} ({n})" for n in itertools.count(2)))
         self.key = next(key for key in names if key not in store)
-        self.dtype, self._value = inputs.element_type(value), value
-        table = inputs.wrap(_narrowed(value))
+        self._value, table = value, inputs.wrap(stored := _narrowed(value))
+        self.wide = None if stored is value else torch.int64  # what its rows are to be cast to
         table.label = repr(self.key)
         store._put(self.key, table)
         weakref.finalize(self, store._open().pop, self.key, None).atexit = False
@@ -40,8 +42,9 @@ class Column:
 
 def _narrowed(value: inputs.Data) -> inputs.Data:
     """PyG reads a label for every node of a batch. Narrow ones fit on the GPU whole."""
-    if isinstance(value, torch.Tensor) and value.dtype == torch.int64 and value.numel():
-        low, high = map(int, value.aminmax()) if value.numel() == len(value) else (0, 1 << 62)
+    labels = value.dtype == torch.int64 and math.prod(value.shape[1:]) == 1
+    if isinstance(value, torch.Tensor) and labels and len(value) >= _NARROWED_FROM:
+        low, high = map(int, value.aminmax())
         for dtype in (torch.uint8, torch.int16):
             if torch.iinfo(dtype).min <= low and high <= torch.iinfo(dtype).max:
                 return value.to(dtype, memory_format=torch.contiguous_format)
