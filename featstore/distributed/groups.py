@@ -2,17 +2,21 @@
 
 import atexit
 import contextlib
+import datetime
 import os
 import time
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from featstore.runtime import forks, tasks
 
-_for_cpu: tuple[Any, Any] | None = None  # a default group, and the gloo group beside it
+_PATIENCE = datetime.timedelta(days=7)  # a rank that dies ends the wait by closing its sockets
+# By timeout: a default group, and a gloo group beside it.
+_beside: dict[datetime.timedelta | None, tuple[Any, Any]] = {}
 
 
 def spare(group: Any) -> Any:
@@ -38,15 +42,19 @@ def for_cpu() -> Any:
 
     Over NCCL an exchange would start CUDA, on GPU 0 if the rank has not chosen its own yet.
     """
-    global _for_cpu
-    world = dist.group.WORLD
     atexit.unregister(let_threads_finish)
     atexit.register(let_threads_finish)
-    if "gloo" in dist.get_backend():
-        return world
-    if _for_cpu is None or _for_cpu[0]() is not world:
-        _for_cpu = weakref.ref(world), spare(dist.new_group(backend="gloo"))
-    return _for_cpu[1]
+    return dist.group.WORLD if "gloo" in dist.get_backend() else _gloo(None)
+
+
+def _gloo(timeout: datetime.timedelta | None) -> Any:
+    world = dist.group.WORLD
+    if timeout not in _beside or _beside[timeout][0]() is not world:
+        _beside[timeout] = (
+            weakref.ref(world),
+            spare(dist.new_group(backend="gloo", timeout=timeout)),
+        )
+    return _beside[timeout][1]
 
 
 def from_all(own: object) -> list[Any]:
@@ -77,3 +85,14 @@ def together(action: str, collective: bool = True) -> Iterator[None]:
     for rank, problem in enumerate(from_all(None)):
         if problem is not None:
             raise RuntimeError(f"{action} failed on rank {rank}: {problem}")
+
+
+@contextlib.contextmanager
+def patiently(action: str) -> Iterator[None]:
+    """As `together`, for work on some ranks that may outlast the default group's timeout."""
+    group = _gloo(_PATIENCE)
+    with together(action):
+        try:
+            yield
+        finally:
+            dist.all_reduce(torch.zeros(1, device="cpu"), group=group)

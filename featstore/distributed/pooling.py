@@ -1,7 +1,7 @@
 """How the workers of each host agree on a pooled cache, and join their shares of it."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,7 @@ from featstore.kernels import cuda
 from featstore.kernels.rows import Rows
 from featstore.memory import budgets, gpu_shares
 from featstore.runtime import devices, gpu_memory
-from featstore.runtime.driver import CudaError, get_driver
+from featstore.runtime.driver import CudaError
 from featstore.runtime.messages import format_size, warn
 from featstore.tensor import cache, pool
 from featstore.tensor.table import Table
@@ -27,47 +27,46 @@ class _Offer(NamedTuple):
     budget: int | None  # None: this worker has no GPU
     ranked: bool
     granule: int
-    settled: bool  # it wants nothing, or an earlier call has made a lasting pool or said why not
 
 
-def join(table: Table, request: cache.Request, device: torch.device) -> None:
-    """Collective. Make a pool the request's cache, or say why each GPU will have its own."""
+def join(table: Table, ask: Callable[[], cache.Request], device: torch.device) -> cache.Request:
+    """Collective. Make a pool the cache of a request that has none, or say why there is no pool."""
     if groups.is_alone(_ACTION):
-        return request.check(table, device)
+        (request := ask()).check(table, device)
+        return request
+    with groups.together(_ACTION):  # after which no rank still has a pool that it has dropped
+        request = ask()
     with groups.together(_ACTION):
         own = _offer(table, request, device)
     everyone = groups.from_all(own)
     ranks = [rank for rank, other in enumerate(everyone) if other.host == own.host]
-    offers = [everyone[rank] for rank in ranks]
     with groups.together(_ACTION):
-        placement = _place(table, offers)
-        if len(offers) == 1:
+        placement = _place(table, [everyone[rank] for rank in ranks])
+        if len(ranks) == 1:
             request.check(table, device)
-    if not any(groups.from_all(bool(placement) and not own.settled)):
-        return
-    attempt = _Attempt(table, ranks, placement)
-    attempt.run(request, device, next((r for r in ranks if everyone[r].ranked), ranks[0]))
-    if attempt.made is not None:
-        table.caches.setdefault(request, {})[device.index] = attempt.made
-    elif attempt.problem and not request.declined:
-        request.declined = True
-        warn(f"{table.label} has a cache on each GPU, and no pool, because {attempt.problem}")
+    if any(groups.from_all(bool(placement))):
+        attempt = _Attempt(table, ranks, placement)
+        attempt.run(request, device, next((r for r in ranks if everyone[r].ranked), ranks[0]))
+        if attempt.made is not None:
+            table.caches.setdefault(request, {})[device.index] = attempt.made
+        elif attempt.problem:
+            request.declined = True
+            left = "a cache on each GPU" if request.scores else "no cache"
+            warn(f"{table.label} has {left}, and no pool, because {attempt.problem}")
+    return request
 
 
 def _offer(table: Table, request: cache.Request, device: torch.device) -> _Offer:
-    nbytes, granule, held = None, 0, None
+    nbytes, granule = None, 0
     if device.type == "cuda":
         devices.require_cuda()
-        held = table.caches.get(request, {}).get(device.index)
-        if isinstance(request.budget, int) and not held:
+        if isinstance(request.budget, int) and not table.caches.get(request):
             budgets.check_fits(request.budget, device.index, f"the cache budget of {table.label}")
         nbytes = budgets.resolve(request.budget, device.index)
         with contextlib.suppress(CudaError):  # making the share will say why
             granule = gpu_shares.granule(device.index)
-    lasts = isinstance(held, pool.Pool) and not held.has_ended()
-    settled = lasts or request.declined or not nbytes
     ranked = request.scores is not None
-    return _Offer(hosts.identity(), hosts.bytes_of(table), nbytes, ranked, granule, settled)
+    return _Offer(hosts.identity(), hosts.bytes_of(table), nbytes, ranked, granule)
 
 
 def _place(table: Table, offers: Sequence[_Offer]) -> pool.Placement | str:
@@ -123,8 +122,10 @@ class _Attempt:
                 sized = zip((own for own, _ in given), placement.shares, strict=True)
                 memory = gpu_shares.Joined(device.index, [pair for pair in sized if pair[1]])
                 starts = [memory.address + sum(placement.shares[:n]) for n in range(len(given))]
-                if share is not None:
-                    _sign(device.index, starts[worker], worker)
+                # Some hosts report peer access, and then lose or garble what crosses.
+                if placement.shares[after := (worker + 1) % len(given)]:
+                    mark = torch.full((4,), after + 1, dtype=torch.int32, device=device)
+                    _copy(device, mark.data_ptr(), starts[after])
         with self._step():
             if placement := self._placement:
                 for other, start in enumerate(starts):
@@ -153,16 +154,16 @@ class _Attempt:
             self._placement, self.made, self.problem = None, None, found[0]
 
 
-def _sign(device: int, address: int, worker: int) -> None:
-    get_driver().call_on(device, "cuMemsetD32", address, worker + 1, 4)
-    get_driver().synchronize(device)
+def _copy(device: torch.device, source: int, target: int) -> None:
+    """Sixteen bytes, by the kernel that will read and fill the pool."""
+    rows = Rows(source, 1, 16, torch.int32)
+    kernel = cuda.Gather(device.index, rows, torch.int32, target)
+    kernel.run(rows, cuda.Ids(0, 0, 1), target, cuda.Plan(1), (0, 0), wait=True)
 
 
 def _signature(device: torch.device, address: int) -> int:
-    """Read by a kernel. Some hosts report peer access, and then deliver other bytes."""
-    out, rows = torch.empty(4, dtype=torch.int32, device=device), Rows(address, 1, 16, torch.int32)
-    kernel = cuda.Gather(device.index, rows, torch.int32, out.data_ptr())
-    kernel.run(rows, cuda.Ids(0, 0, 1), out.data_ptr(), cuda.Plan(1), (0, 0), wait=True)
+    out = torch.empty(4, dtype=torch.int32, device=device)
+    _copy(device, address, out.data_ptr())
     return int(out[0])
 
 

@@ -16,7 +16,7 @@ from featstore.loading.remote import Kept
 from featstore.memory import budgets
 from featstore.runtime import devices, forks, gpu_memory
 from featstore.runtime.messages import format_size
-from featstore.store.feature_store import FeatureStore
+from featstore.store.feature_store import FeatureStore, Key
 from featstore.tensor import cache, hotness, inputs
 from featstore.tensor.gather import Gatherer
 from featstore.tensor.pool import Pool
@@ -59,6 +59,8 @@ class Card:
         self.device = device
         self.plan = _NO_PLAN
         self.ticket = -1  # of the latest loader whose explicit budget has been followed
+        self.pooled: list[Key] = []  # that loaders have asked to pool
+        self.joined = False  # their caches in this plan have been pooled, where they can be
         self._budget: budgets.Budget | None = None
         # Loaders that have gone are still planned for: `fetch` is called afresh in each epoch.
         self._rows: dict[Read, int] = {}
@@ -78,6 +80,14 @@ class Card:
             and demand.sample_bytes <= 2 * self._sample_bytes
             and not (partial and demand.batches > 2 * self._batches)
         )
+
+    def has_pools(self, keys: Iterable[Key]) -> bool:
+        """Whether those tables have been pooled, and no pool has ended since."""
+        for table, request in self.plan.caches.items():
+            held = table.caches.get(request, {}).get(self.device.index) if request else None
+            if (request and request.lost) or (isinstance(held, Pool) and held.has_ended()):
+                return False
+        return self.joined and set(keys) <= set(self.pooled)
 
     def replan(
         self,
@@ -111,7 +121,7 @@ class Card:
         self._budget = wanted
 
     def release(self) -> None:
-        plan, self.plan = self.plan, _NO_PLAN
+        plan, self.plan, self.joined = self.plan, _NO_PLAN, False
         for table, request in plan.caches.items():
             if request is not None:
                 request.budget = 0  # a thread that still holds it must not build it again

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from featstore.distributed import groups, pooling
 from featstore.graph import checks, visits
 from featstore.graph.batch import Batch
 from featstore.graph.graph import Graph
@@ -21,7 +20,7 @@ from featstore.loading.reads import Read
 from featstore.memory import budgets
 from featstore.runtime import devices
 from featstore.store.feature_store import FeatureStore, Key
-from featstore.tensor import cache
+from featstore.tensor import trained
 from featstore.tensor.gather import Gatherer
 from featstore.tensor.stats import Stats
 
@@ -76,17 +75,8 @@ class Fetcher:
         devices.require_cuda()
         cards = Cards.of(self.store)
         with cards.lock, torch.cuda.device(device):
-            card = cards.card(device)
-            users = [user for user in cards.fetchers if user.device() == device]
-            users.sort(key=lambda user: user._ticket)
-            # A budget that did not fit fails its own loader again, and no other.
-            explicit = [
-                user
-                for user in users
-                if user._budget != budgets.AUTO
-                and user._ticket > card.ticket
-                and (user is self or not user._refused)
-            ]
+            card, users = cards.card(device), self._users(device)
+            explicit = self._explicit(card, users)
             budget, demand = explicit[-1]._budget if explicit else None, self.demand()
             if demand is None:
                 return card
@@ -101,27 +91,34 @@ class Fetcher:
             card.ticket = explicit[-1]._ticket if explicit else card.ticket
         return card
 
-    def pooled_card(self) -> Card | None:
-        """As `card`; collective if this fetcher is pooled, and then with its caches in pools."""
-        if not self.pooled or groups.is_alone("pooled=True"):
-            return self.card()
-        keys = list(dict.fromkeys(read.key for read in self.reads))
-        with groups.together("pooled=True"):
-            card = self.card()
-        if len(set(map(repr, groups.from_all(keys)))) > 1:
-            raise ValueError("pooled=True needs all ranks to iterate loaders of the same tables")
-        for key in keys:
-            table = self.store[key]._table
-            request = card.plan.caches.get(table) if card else None
-            pooling.join(table, request or cache.Request(0, None), self.device())
-        return card
+    def is_served(self) -> bool:
+        """Whether `card` would leave the plan as it is."""
+        if (device := self.device()).type != "cuda" or (demand := self.demand()) is None:
+            return True
+        card = Cards.of(self.store).card(device)
+        explicit = self._explicit(card, self._users(device))
+        return card.serves(self.store, demand, explicit[-1]._budget if explicit else None)
+
+    def _users(self, device: torch.device) -> list["Fetcher"]:
+        users = [user for user in Cards.of(self.store).fetchers if user.device() == device]
+        return sorted(users, key=lambda user: user._ticket)
+
+    def _explicit(self, card: Card, users: list["Fetcher"]) -> list["Fetcher"]:
+        """Those with a budget yet to follow. One that did not fit fails only its own loader."""
+        return [
+            user
+            for user in users
+            if user._budget != budgets.AUTO
+            and user._ticket > card.ticket
+            and (user is self or not user._refused)
+        ]
 
     def _check_reads(self) -> None:
         if self.pooled and rounds.parts_of(self):
             raise NotImplementedError("pooled=True cannot go with partitioned tables")
         for read in self.reads:
             table = self.store[read.key]._table
-            if table.offset in table.learners().values():
+            if trained.includes(table):
                 raise ValueError(
                     f"{read.role}: {read.key!r} is trained by an Embedding, so rows fetched "
                     "ahead would be stale. Call embedding(batch.node_ids) in the step."

@@ -14,7 +14,7 @@ from featstore.graph.checks import Array
 from featstore.graph.graph import Graph
 from featstore.graph.sampler import NeighborSampler
 from featstore.graph.types import NodeType
-from featstore.loading import fetcher, sources
+from featstore.loading import fetcher, pools, rounds, sources
 from featstore.loading.cards import Demand
 from featstore.loading.fetcher import Fetcher
 from featstore.loading.reads import EDGES, NODES, Bounds, Read, resolve
@@ -203,13 +203,19 @@ class Loader:
 
     def _iterate(self) -> Iterator[Batch]:
         _check_tables(self._fetcher.store, self._fetcher.reads, self._seeding.bounds)
-        card = self._fetcher.pooled_card()
+        card = pools.card_of(self._fetcher)
         epoch, progress = self._schedule.begin()
         source = _Sampled(self._seeding, epoch, progress.batch, self._fetcher.device())
         with contextlib.closing(self._fetcher.batches(source, card)) as batches:
             # Not a loop with a variable, which would keep a batch while the next is made.
             counted = map(progress.count, batches)
-            yield from itertools.islice(counted, max(0, epoch.length - progress.batch - 1))
+            # Ending a collective iteration waits for the other ranks, so its last batch goes first.
+            early = (
+                None
+                if rounds.parts_of(self._fetcher)
+                else max(0, epoch.length - progress.batch - 1)
+            )
+            yield from itertools.islice(counted, early)
             last = list(counted)
         # The window goes first: Lightning stops at the last batch, and keeps the iterator.
         yield from last
@@ -229,7 +235,7 @@ class Loader:
 
     def plan(self) -> str:
         """How `gpu_memory` is divided, as text. This takes the memory now, if it is not taken."""
-        card = self._fetcher.pooled_card()
+        card = pools.card_of(self._fetcher)
         return "cpu: everything is read in place" if card is None else card.describe()
 
     def stats(self) -> dict[Key, Stats]:

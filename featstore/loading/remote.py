@@ -30,6 +30,7 @@ def _rows_memory(part: Part, count: int, device: torch.device) -> torch.Tensor:
 class Kept:
     """A cache of any host's rows. A plan allocates it, and the next iteration's rounds fill it."""
 
+    @torch.inference_mode(False)  # it is filled in any mode
     def __init__(self, part: Part, request: cache.Request, device: torch.device) -> None:
         assert isinstance(request.budget, int)
         self.length = request.capacity(part, request.budget)

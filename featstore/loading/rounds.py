@@ -2,7 +2,7 @@
 
 Its first rounds fill the caches and agree on a window's width. After that, a round starts before
 the first batch of each window, and brings the rows of the next. So all ranks exchange at the same
-step numbers, and none waits here for another that waits in DDP.
+step numbers, and while they take the same steps none waits here for another that waits in DDP.
 """
 
 import contextlib

@@ -38,7 +38,6 @@ class Region:
         self._release: weakref.finalize[Any, Any] | None = None
         self._refusals: dict[int, str] = {}
         self._work: dict[int, queued.Work] = {}
-        self.learners: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._pinning = threading.Lock()
 
     def refresh(self) -> None:

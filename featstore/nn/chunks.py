@@ -21,6 +21,10 @@ class Work:
     def degree(self, node: int) -> int:
         return self.before(node + 1) - self.before(node) - 1
 
+    def first_targets(self) -> list[int]:
+        """For each type of edge that there is any of, the first node that has one."""
+        return [int(own.searchsorted(0, "right")) - 1 for own in self._offsets if own[-1]]
+
     def part(self, worker: int, workers: int) -> range:
         """One of equal parts."""
         total, ends = self.before(len(self.nodes)), range(len(self.nodes) + 1)

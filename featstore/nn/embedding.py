@@ -9,7 +9,7 @@ import torch
 from featstore.distributed.parts import Part
 from featstore.runtime import forks
 from featstore.runtime.messages import warn
-from featstore.tensor import inputs, keys
+from featstore.tensor import inputs, keys, trained
 from featstore.tensor.unified import UnifiedTensor
 
 
@@ -17,7 +17,7 @@ class Embedding(torch.nn.Module):
     """Looks up rows of a float32 table in host memory, which `featstore.optim` trains in place.
 
     The table is no parameter, so torch's optimisers and DDP pass over it. It is the ``weight`` in
-    `state_dict`. `to` moves where rows arrive, and never the table.
+    `state_dict`. `to` sets where rows arrive and as which type, and never changes the table.
 
     Args:
         table: A view, with the starting values; or a tensor, which is wrapped where it lies.
@@ -37,7 +37,7 @@ class Embedding(torch.nn.Module):
         view = table if isinstance(table, UnifiedTensor) else UnifiedTensor(table)
         _check(view)
         self.table = UnifiedTensor._of(view._open(), view._binding, view.cpu_threads)  # uncached
-        self._learns = True
+        self._learns, self._dtype = True, torch.float32
         self._start()
 
     def _start(self) -> None:
@@ -55,16 +55,16 @@ class Embedding(torch.nn.Module):
         """The rows of ids of any shape, as they are now, on the table's device."""
         ids = keys.as_ids(self.table._open(), ids)
         if not (self._learns and torch.is_grad_enabled()):
-            return self.table.gather(ids)
+            return self.table.gather(ids, dtype=self._dtype)
         anchor = torch.empty(0, device=self.table.device, requires_grad=True)
         return _Lookup.apply(anchor, self, ids)  # type: ignore[no-any-return,no-untyped-call]
 
     def requires_grad_(self, requires_grad: bool = True) -> "Embedding":
         """Freeze it, or let it learn again. Loaders accept the table while it is frozen."""
-        self._learns, learners = bool(requires_grad), self.table._table.learners()
-        learners.pop(self, None)
+        self._learns = bool(requires_grad)
+        trained.tables.pop(self, None)
         if self._learns:
-            learners[self] = self.table._table.offset
+            trained.tables[self] = self.table._table
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
@@ -86,8 +86,10 @@ class Embedding(torch.nn.Module):
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         device = self.table.device
-        if (moved := fn(torch.empty(0, device=device)).device) != device:
-            self.table = self.table.to(moved)
+        moved = fn(torch.empty(0, dtype=self._dtype, device=device))
+        self._dtype = moved.dtype
+        if moved.device != device:
+            self.table = self.table.to(moved.device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -109,7 +111,7 @@ class Embedding(torch.nn.Module):
             missing_keys.append(name)
         elif (found := getattr(state_dict[name], "shape", None)) != shape:
             error_msgs.append(f"size mismatch for {name}: it is {found}, and the table is {shape}")
-        elif state_dict[name].data_ptr() != self.weight.data_ptr():
+        elif torch.as_tensor(state_dict[name]).data_ptr() != self.weight.data_ptr():
             self.table[:] = state_dict[name]
 
     def __getstate__(self) -> dict[str, Any]:
@@ -141,7 +143,7 @@ class _Lookup(torch.autograd.Function):
     def forward(
         context: Any, anchor: torch.Tensor, embedding: Embedding, ids: torch.Tensor
     ) -> torch.Tensor:
-        rows = embedding.table.gather(ids)
+        rows = embedding.table.gather(ids, dtype=embedding._dtype)
         with forks.torch_ops():  # a copy, as the caller may use its tensor again
             context.ids = ids.view(-1).to(rows.device, torch.int64) % max(1, len(embedding.table))
         context.embedding = embedding
@@ -151,6 +153,6 @@ class _Lookup(torch.autograd.Function):
     def backward(context: Any, gradient: torch.Tensor) -> tuple[None, None, None]:
         width = context.embedding.table._table.row_bytes // 4
         # A copy, as autograd may make the same memory some parameter's `grad`.
-        rows = gradient.detach().clone(memory_format=torch.contiguous_format)
+        rows = gradient.detach().to(torch.float32, copy=True, memory_format=torch.contiguous_format)
         context.embedding._record(context.ids, rows.view(len(context.ids), width))
         return None, None, None

@@ -1,7 +1,6 @@
 """`infer_layerwise`: a model's output for every node, from all of its neighbours."""
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
@@ -12,7 +11,6 @@ from tqdm.auto import tqdm
 from featstore.distributed import groups, hosts
 from featstore.distributed.share import share
 from featstore.graph import types
-from featstore.graph.batch import Block
 from featstore.graph.sampler import NeighborSampler
 from featstore.graph.types import NodeType
 from featstore.kernels import passes
@@ -20,6 +18,7 @@ from featstore.loading import loader, reads
 from featstore.memory import budgets
 from featstore.nn.chunks import Work
 from featstore.nn.embedding import Embedding
+from featstore.nn.layers import Layer, adapt, in_eval_mode
 from featstore.runtime import devices, gpu_memory
 from featstore.runtime.messages import format_size
 from featstore.store.feature_store import FeatureStore
@@ -52,7 +51,7 @@ def infer_layerwise(
 
     Args:
         layers: Each is called as ``layer(rows, block)``, and gives a row for each of the block's
-            destinations. A PyG convolution is called in its own way. Modules run in eval mode.
+            destinations. A layer of PyG or DGL is called in its own way. Modules run in eval mode.
         store: The graph and the tables.
         feature: The first layer's input: a key, a view or an `Embedding`. On a typed graph, a name
             or a dict of those by node type; `rows` and each layer's result are then dicts too.
@@ -81,12 +80,13 @@ def infer_layerwise(
     with run.together():
         if not (steps := list(layers)) or not all(map(callable, steps)):
             raise TypeError("layers must be one or more modules or functions")
+        adapted = list(map(adapt, steps))
         run.start(store, edge_feature, budget, device)
         views = _inputs(store, feature)
-    for index, layer in enumerate(steps):
-        with torch.no_grad(), _in_eval_mode(layer):
-            after = activation if index < len(steps) - 1 else None
-            views = run.layer(_as_function(layer), after, views, f"layer {index + 1}/{len(steps)}")
+    with torch.no_grad(), in_eval_mode(activation, *steps):
+        for number, layer in enumerate(adapted, 1):
+            after = activation if number < len(steps) else None
+            views = run.layer(layer, after, views, f"layer {number}/{len(steps)}")
     return types.outward(views)
 
 
@@ -112,31 +112,6 @@ def _inputs(store: FeatureStore, given: Any) -> Views:
     return views
 
 
-@contextlib.contextmanager
-def _in_eval_mode(layer: object) -> Iterator[None]:
-    modules = list(layer.modules()) if isinstance(layer, torch.nn.Module) else []
-    modes = [module.training for module in modules]
-    try:
-        for module in modules[:1]:
-            module.eval()
-        yield
-    finally:
-        for module, mode in zip(modules, modes, strict=True):
-            module.training = mode
-
-
-def _as_function(layer: Callable[..., Any]) -> Callable[..., Any]:
-    """Sources and destinations go to PyG apart, which layers refuse that need the whole graph."""
-    pyg = sys.modules.get("torch_geometric.nn")
-    if pyg is None or not isinstance(layer, pyg.MessagePassing):
-        return layer
-
-    def call(rows: torch.Tensor, block: Block, *edge_rows: torch.Tensor) -> Any:
-        return layer((rows, rows[: block.num_dst]), block.edge_index, *edge_rows)
-
-    return call
-
-
 class _Run:
     def __init__(self, ranks: list[int] | None, progress: bool) -> None:
         self._ranks = ranks
@@ -157,7 +132,7 @@ class _Run:
         options: Any = {"edge_ids": bool(found), "gpu_memory": 0, "cpu_threads": self._threads}
         self._sampler = NeighborSampler(self._graph, [-1], **options)
 
-    def layer(self, layer: Callable[..., Any], after: Any, views: Views, title: str) -> Views:
+    def layer(self, layer: Layer, after: Any, views: Views, title: str) -> Views:
         """Collective."""
         self._layer, self._after = layer, after
         self._views = {kind: view.to(self._device) for kind, view in views.items()}
@@ -190,10 +165,12 @@ class _Run:
         return outs
 
     def _probe(self, kind: NodeType, work: Work) -> torch.Tensor | None:
-        if not work.nodes:
-            return None
-        node = min(work.nodes[:_PROBED], key=work.degree)
-        return self._compute(kind, range(node, node + 1))
+        """Some of the type's output. A layer may give none for a node without edges."""
+        light = min(work.nodes[:_PROBED], key=work.degree, default=0)
+        for node in (light, *work.first_targets()):
+            if (rows := self._compute(kind, work.nodes[node : node + 1])) is not None:
+                return rows
+        return None
 
     def _runs(self, kind: NodeType, work: Work, nodes: range) -> Iterator[range]:
         for run in work.runs(nodes, min(self._usual // self._item_bytes, passes.MOST_ITEMS // 2)):
@@ -214,7 +191,11 @@ class _Run:
         try:
             rows = self._compute(kind, run)
             if rows is None or rows.shape[1:] != out.shape[1:]:
-                raise ValueError(f"a layer's rows{types.of(kind)} changed shape between chunks")
+                raise ValueError(
+                    f"a layer gave rows{types.of(kind)} of shape {tuple(out.shape[1:])} for some "
+                    f"nodes, and not for {run.start:,} to {run[-1]:,}; it must give them without "
+                    "edges too"
+                )
             out[run.start : run.stop] = rows
             return
         except (RuntimeError, MemoryError) as error:
@@ -228,21 +209,19 @@ class _Run:
     def _compute(self, kind: NodeType, run: range) -> torch.Tensor | None:
         seeds = torch.arange(run.start, run.stop, device=self._device)
         batch = self._sampler.sample(types.outward({kind: seeds}), 0)
-        given = [_read(self._views, batch.node_ids), batch.blocks[0]]
+        given = [_read(self._views, batch.node_ids), batch]
         given += [_read(self._edges, batch.edge_ids)] if self._edges else []
         result = self._layer(*given)
         if kind is not None and not isinstance(result, Mapping):
             raise TypeError("on a typed graph a layer must give a dict by node type")
         if (rows := result if kind is None else result.get(kind)) is None:
             return None
-        counts = len(run), len(types.inward(batch.node_ids)[kind])
-        if not isinstance(rows, torch.Tensor) or not rows.ndim or len(rows) not in counts:
+        if not isinstance(rows, torch.Tensor) or not rows.ndim or len(rows) != len(run):
             found = tuple(rows.shape) if isinstance(rows, torch.Tensor) else type(rows).__name__
             raise ValueError(
                 f"a layer must give a row for each of block.num_dst nodes{types.of(kind)}, here "
                 f"{len(run):,}, and gave {found}"
             )
-        rows = rows[: len(run)]
         return rows if self._after is None else self._after(rows)
 
 

@@ -1,6 +1,6 @@
 """What the optimisers have in common: torch's interface, over tables that all ranks share."""
 
-import zlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple
 
@@ -11,9 +11,10 @@ from featstore.distributed import groups, hosts
 from featstore.distributed.share import share
 from featstore.kernels.steps import Numbers
 from featstore.nn.embedding import Embedding
-from featstore.optim import gradients, update
+from featstore.optim import gradients, mail, update
 from featstore.optim.mail import Mail
 from featstore.runtime import forks
+from featstore.tensor import trained
 from featstore.tensor.table import Table
 
 
@@ -31,6 +32,7 @@ class Optimiser(torch.optim.Optimizer):
     """With several ranks, making one and `step` are collective."""
 
     _STATE: ClassVar[tuple[str, ...]] = ()
+    _step_supports_amp_scaling = True  # a GradScaler then sets `grad_scale`, and leaves it to us
 
     def __init__(self, embeddings: Iterable[Any], defaults: dict[str, Any]) -> None:
         self._members: dict[torch.Tensor, _Member] = {}
@@ -53,8 +55,9 @@ class Optimiser(torch.optim.Optimizer):
         group = self.defaults | param_group
         with groups.together("making an optimiser", self._size > 1):
             embeddings = self._check_group(group)
-            first = self._size == 1 or dist.get_rank() == 0
-            states = [self._allocate(own, group) for own in embeddings] if first else None
+            states = (
+                [self._allocate(own, group) for own in embeddings] if self._is_first() else None
+            )
         if self._size > 1:
             _check_shared([own.table._open() for own in embeddings])
             states = share(states)
@@ -62,9 +65,9 @@ class Optimiser(torch.optim.Optimizer):
         weights = [own.weight for own in embeddings]
         super().add_param_group(group | {"params": weights})
         for weight, embedding, state in zip(weights, embeddings, states, strict=True):
-            self._members[weight] = _Member(embedding, state, Mail() if self._size > 1 else None)
-            tensors = [own for table in state for own in table.tensor(table.open()).unbind(1)]
-            self.state[weight] = {"step": 0, **dict(zip(self._STATE, tensors, strict=True))}
+            post = Mail(embedding.table._open()) if self._size > 1 else None
+            self._members[weight] = _Member(embedding, state, post)
+            self.state[weight] = {"step": 0}  # Lightning would move tensors in here to the GPU
             embedding._optimisers.add(self)
 
     def _check_group(self, group: Mapping[str, Any]) -> list[Embedding]:
@@ -77,14 +80,18 @@ class Optimiser(torch.optim.Optimizer):
                     f"{type(own).__name__}; give parameters to one of torch's"
                 )
         every = [*embeddings, *(member.embedding for member in self._members.values())]
-        places = [own.weight.data_ptr() for own in every if own.table.nbytes]
-        if len(set(places)) < len(places):
-            raise ValueError("an optimiser has a table twice; use one Embedding in both places")
+        for one, other in itertools.combinations(every, 2):
+            if trained.overlap(one.table._open(), other.table._open()):
+                raise ValueError("an optimiser has a table twice; use one Embedding in both places")
+        self._check_settings(group)
+        return embeddings
+
+    def _check_settings(self, group: Mapping[str, Any]) -> None:
         for name in ("momentum", "weight_decay", "maximize", "amsgrad"):
             if group.get(name):
                 raise NotImplementedError(f"`{name}` is not supported")
-        self._numbers(group, 1), self._start(group)
-        return embeddings
+        self._numbers(group, 1)
+        self._start(group)
 
     def _allocate(self, embedding: Embedding, group: Mapping[str, Any]) -> list[Table]:
         """A table with each row's moments side by side, if there are any."""
@@ -116,29 +123,86 @@ class Optimiser(torch.optim.Optimizer):
                 f"this optimiser was made for {self._size} rank(s), and there are now {_ranks()}; "
                 "make it in each worker, after the process group"
             )
-        for group, member, state in self._each():
-            with torch.no_grad(), forks.torch_ops():
-                self._step(group, member, state)
+        with torch.no_grad(), forks.torch_ops():
+            with mail.telling_others(self._size > 1):
+                scale = self._loss_scale()
+                work = [
+                    (member, state, self._plan(group, state, scale))
+                    for group, member, state in self._each()
+                ]
+            if scale is not None and self._has_overflowed():
+                self.zero_grad()
+                return loss
+            for member, state, numbers in work:
+                self._step(member, state, numbers)
         return loss
 
-    def _step(self, group: Mapping[str, Any], member: _Member, state: dict[str, Any]) -> None:
-        embedding, mail = member.embedding, member.mail
-        numbers = self._numbers(group, state["step"] + 1)
-        numbers = numbers._replace(scale=1 / self._size if group["average"] else 1)
-        tables, threads = [embedding.table._open(), *member.state], embedding.table.cpu_threads
-        own = gradients.total(embedding._gradients)
-        if mail is not None:
-            terms = zlib.crc32(repr((numbers, state["step"], tables[0].shape)).encode())
-            own = gradients.total(mail.exchange(own, terms, tables[0], embedding.table.device))
-        if own is not None:
-            update.apply(tables, own, numbers, threads)
-            state["step"] += 1
-        embedding.zero_grad()
-        if mail is not None:
-            mail.finish()
+    def _loss_scale(self) -> float | None:
+        """Under ``scaler.step(optimiser)``."""
+        if not hasattr(self, "found_inf"):
+            return None
+        if (scale := vars(self).get("grad_scale")) is None:
+            raise RuntimeError(
+                "unscale_ cannot reach an Embedding: call only scaler.step(optimiser)"
+            )
+        return float(scale)
+
+    def _has_overflowed(self) -> bool:
+        parts = [part for member in self._members.values() for part in member.embedding._gradients]
+        found = not all(values.isfinite().all() for _, values in parts)
+        return mail.anywhere(found) if self._size > 1 else found
+
+    def _plan(
+        self, group: Mapping[str, Any], state: Mapping[str, Any], scale: float | None
+    ) -> Numbers:
+        divisor = (scale or 1) * (self._size if group["average"] else 1)
+        return self._numbers(group, state["step"] + 1)._replace(scale=1 / divisor)
+
+    def _step(self, member: _Member, state: dict[str, Any], numbers: Numbers) -> None:
+        embedding, post = member.embedding, member.mail
+        with mail.telling_others(post is not None):
+            tables, own = (
+                [embedding.table._open(), *member.state],
+                gradients.total(embedding._gradients),
+            )
+            if post is not None:
+                post.post(own)
+        parts = post.collect((numbers, state["step"])) if post else []
+        with mail.telling_others(post is not None):
+            if post is not None:
+                own = gradients.total(post.bring(parts, embedding.table.device))
+            if own is not None:
+                update.apply(tables, own, numbers, embedding.table.cpu_threads)
+                state["step"] += 1
+            embedding.zero_grad()
+        if post is not None:
+            post.finish()
+
+    def _moments(self, member: _Member) -> dict[str, torch.Tensor]:
+        tensors = [own for table in member.state for own in table.tensor(table.open()).unbind(1)]
+        return dict(zip(self._STATE, tensors, strict=True))
+
+    def state_dict(self) -> dict[str, Any]:
+        """As torch's. Its tensors are the shared tables themselves."""
+        found = super().state_dict()
+        each = enumerate(self._each())
+        return found | {
+            "state": {i: state | self._moments(member) for i, (_, member, state) in each}
+        }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copy the state into the shared tables. Every rank calls this, with the same values."""
+        """Collective. Rank 0 copies the state into the shared tables."""
+        with groups.together("load_state_dict", self._size > 1):
+            states = self._check_state(state_dict)
+        with groups.together("load_state_dict", self._size > 1), forks.torch_ops():
+            for given, (_, member, state) in zip(states, self._each(), strict=True):
+                state["step"] = int(given.get("step", 0))
+                for name, own in self._moments(member).items() if self._is_first() else ():
+                    own.copy_(given[name])
+        for group, own in zip(self.param_groups, state_dict["param_groups"], strict=True):
+            group.update(own | {"params": group["params"]})
+
+    def _check_state(self, state_dict: dict[str, Any]) -> list[dict[str, Any]]:
         saved = state_dict["param_groups"]
         if [len(own["params"]) for own in saved] != [
             len(own["params"]) for own in self.param_groups
@@ -146,21 +210,17 @@ class Optimiser(torch.optim.Optimizer):
             raise ValueError("the state has other groups, or other numbers of embeddings in them")
         states = [state_dict["state"].get(index, {}) for own in saved for index in own["params"]]
         for given, (_, member, _) in zip(states, self._each(), strict=True):
-            for name in self._STATE:
-                if (
-                    found := getattr(given.get(name), "shape", None)
-                ) != member.embedding.table.shape:
-                    raise ValueError(
-                        f"{type(self).__name__} needs {name!r} of {member.embedding.table.shape}, "
-                        f"and the state has {found or 'none'}"
-                    )
-        for given, (_, _, state) in zip(states, self._each(), strict=True):
-            state["step"] = int(given.get("step", 0))
-            for name in self._STATE:
-                with forks.torch_ops():
-                    state[name].copy_(given[name])
+            found = {k: tuple(v.shape) for k, v in given.items() if k != "step" and v is not None}
+            if found != (needed := dict.fromkeys(self._STATE, tuple(member.embedding.table.shape))):
+                raise ValueError(
+                    f"{type(self).__name__} needs the state {needed}, and was given {found}"
+                )
         for group, own in zip(self.param_groups, saved, strict=True):
-            group.update(own | {"params": group["params"]})
+            self._check_settings(group | own)
+        return states
+
+    def _is_first(self) -> bool:
+        return self._size == 1 or dist.get_rank() == 0
 
     def __reduce__(self) -> Any:
         raise TypeError(

@@ -43,7 +43,7 @@ def open_on_hosts(open_whole: Callable[[], FeatureStore], which: Any, timeout: A
         return store
     host = next(index for index, own in enumerate(ranks) if rank in own)
     place, local = (host, len(ranks)), ranks[host].index(rank)
-    with groups.together(_ACTION):
+    with groups.patiently(_ACTION):
         loaded = None if local else {key: _load(table, *place) for key, table in chosen.items()}
     exchange = Exchange.of([own[local % len(own)] for own in ranks], seconds)
     for key, own in share(loaded).items():

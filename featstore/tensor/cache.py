@@ -33,6 +33,7 @@ class Request:
     def __init__(self, budget: budgets.Budget, scores: Table | None, pooled: bool = False) -> None:
         self.budget, self.scores, self.pooled = budget, scores, pooled
         self.declined = False  # a pool was asked for, and the user has been told that there is none
+        self.lost = False  # its pool has ended
 
     def state(self) -> tuple[budgets.Budget, Table | None]:
         if self.pooled:
@@ -66,7 +67,7 @@ class Request:
 
 
 # `join` of distributed/pooling.py, which lies above this layer.
-pooling: list[Callable[[Table, Request, torch.device], None]] = []
+pooling: list[Callable[[Table, Callable[[], Request], torch.device], Request]] = []
 
 
 def _purpose(table: Table) -> str:
@@ -180,10 +181,11 @@ def find(request: Request, table: Table, region: Region, device: int) -> Cache |
             raise RuntimeError("gather once from a cached view before capturing it in a CUDA graph")
         with _building, torch.inference_mode(False):  # it is refilled in any mode
             built = table.caches.setdefault(request, {})
-            if ended := _has_ended(built.get(device)):
-                built[device], request.declined = None, request.pooled  # frees the share
-                warn(f"a worker has closed the pool of {table.label}; this one now caches alone")
-            if ended or device not in built:
+            if _has_ended(built.get(device)):
+                # No cache takes its place: the share is in use until every peer has let go too.
+                built[device], request.lost = None, True
+                warn(f"a worker has closed the pool of {table.label}, which is now read uncached")
+            elif device not in built:
                 built[device] = build(request, table, region, device)
     return built[device]
 

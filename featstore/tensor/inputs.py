@@ -38,7 +38,7 @@ def element_type(data: object) -> torch.dtype:
     return dtype
 
 
-def _obstacle(data: Data) -> str | None:
+def obstacle(data: Data) -> str | None:
     """Why kernels cannot read `data` where it lies, if they cannot."""
     if isinstance(data, torch.Tensor):
         if not data.is_cpu:
@@ -63,10 +63,10 @@ def as_tensor(array: npt.NDArray[Any]) -> torch.Tensor:
 
 def wrap(data: Data) -> Table:
     dtype = element_type(data)
-    if obstacle := _obstacle(data):
+    if reason := obstacle(data):
         table = copy(data, "the table")
         warn(
-            f"the input {obstacle}, so its {format_size(table.nbytes)} were copied, and the view "
+            f"the input {reason}, so its {format_size(table.nbytes)} were copied, and the view "
             "does not share writes with it. A contiguous CPU tensor is used where it lies."
         )
         return table
@@ -82,7 +82,7 @@ def copy(data: Data, label: str) -> Table:
     region = table.open()
     if not table.nbytes:
         return table
-    if _obstacle(data) is None:
+    if obstacle(data) is None:
         source = data.data_ptr() if isinstance(data, torch.Tensor) else data.ctypes.data
         queued.wait(source, source + table.nbytes, to_write=False)
         cpu.copy(region.address, source, table.nbytes, placement.core_share())

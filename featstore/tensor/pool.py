@@ -30,6 +30,10 @@ _ENDED, _FILLED, _STAMP, _HEAD = range(4)  # words of the notes
 _NEVER = -1  # as a stamp
 
 
+# One for all pools: file locks belong to a process, so two threads could seem to be in a deadlock.
+_refilling = threading.Lock()
+
+
 class Placement(NamedTuple):
     shares: list[int]  # bytes, for each worker
     rows: int  # in all shares
@@ -107,7 +111,6 @@ class Pool:
         self._rows, self.index = memory.address, words.data_ptr()
         self.length, self.nbytes = notes.held, share + words.nbytes + (near.nbytes if near else 0)
         self.for_graphs: Any = words, notes  # which a replay reads even after the pool has ended
-        self._lock = threading.Lock()
         pins.retire_with(self, device, (memory, self.for_graphs))
         weakref.finalize(self, _end, os.getpid(), self._head, replays).atexit = False  # runs first
 
@@ -132,7 +135,7 @@ class Pool:
         It uses a stream of its own: the caller's may be waiting for a rank that waits for the lock.
         """
         stream = torch.cuda.Stream(self._device, priority=-1)
-        with self._lock, torch.cuda.stream(stream):
+        with _refilling, torch.cuda.stream(stream):
             fcntl.lockf(self._notes.segment.fd, fcntl.LOCK_EX)  # a kill releases it
             try:
                 stamp, now = self._stamps.whole(), self._stamps.snapshot()

@@ -97,10 +97,6 @@ class Table:
         self.caches.clear()
         pins.registry.flush()
 
-    def learners(self) -> "weakref.WeakKeyDictionary[Any, int]":
-        """The embeddings that train a table of this memory, each with that table's offset."""
-        return self._region.learners if self._region else weakref.WeakKeyDictionary()
-
     def alias(self) -> "Table":
         """The same bytes, to be closed separately."""
         return Table(self.open(), self.offset, self.shape, self.dtype, self.label, self.storage)

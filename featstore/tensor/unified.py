@@ -252,13 +252,16 @@ class UnifiedTensor:
             >>> u.gather([5, 7]).shape
             torch.Size([2, 64])
         """
-        table, parsed = self._open(), budgets.parse(budget)
-        scores = None if hotness is None else hot.keep(table, hotness)
-        request = cache.Request(parsed, scores, bool(pooled))
+        table = self._open()
+
+        def ask() -> cache.Request:
+            scores = None if hotness is None else hot.keep(table, hotness)
+            return cache.Request(budgets.parse(budget), scores, bool(pooled))
+
         if pooled:
-            cache.pooling[0](table, request, self._bind())
+            request = cache.pooling[0](table, ask, self._bind())
         else:
-            request.check(table, self.device)
+            (request := ask()).check(table, self.device)
         return self._of(table, self._binding, self.cpu_threads, request)
 
     def invalidate(self) -> None:

@@ -55,6 +55,8 @@ def accuracies(worker, stores):
 @pytest.mark.parametrize(("name", "reference"), [("cora", 80.0), ("amazon_computers", 85.2)])
 def test_accuracy_is_near_full_batch_training(dataset, tmp_path, name, reference, workers):
     """The references are PyG's GraphSAGE on the whole graph, as a mean of three seeds."""
+    if not GPUS and (name, workers) != ("cora", 2):
+        pytest.skip("takes minutes without a GPU")
     stores = [
         fs.import_data(dataset(f"{name}.npz"), out=tmp_path / str(storage), storage=storage)
         for storage in (None, "int8")

@@ -1,6 +1,7 @@
 """Hosts are told apart as under torchrun. Each launch runs many checks, as it takes seconds."""
 
 import copy
+import itertools
 import os
 import pickle
 import signal
@@ -63,6 +64,8 @@ def check_loaders(worker, store, whole):
     for budget in (0, "3MiB", "64MiB"):
         options = OPTIONS | {"gpu_memory": budget, "window": 2 + worker.rank}
         ours, theirs = (fs.NeighborLoader(own, range(385), **options) for own in (store, whole))
+        with torch.inference_mode():
+            ours.plan()
         assert_same_batches(ours, theirs)
         stats = ours.stats()["feat"]
         if worker.device.type == "cuda" and budget == "64MiB":
@@ -95,6 +98,11 @@ def check_with_ddp(worker, store, whole):
             inner = (fs.NeighborLoader(own, range(99), **OPTIONS) for own in (store, whole))
             assert_same_batches(*inner)
             break
+    uneven = fs.NeighborLoader(
+        store, range(3 + 30 * worker.rank), [1], 1, shard=False, features="feat"
+    )
+    for batch in itertools.islice(uneven, 3):
+        model(batch["feat"]).sum().backward()
     theirs.set_epoch(1)
     with model.join():
         for batch, expected in zip(ours, theirs, strict=True):

@@ -50,6 +50,22 @@ def test_a_pool_holds_nearly_the_sum_and_each_gpu_the_hottest(workers, times):
     assert ranked.capacity(table, near[0]) > 0.03 * ranked.capacity(table, budget)
 
 
+def test_when_there_is_no_pool():
+    table = Table(Table.allocate(1, torch.uint8).open(), 0, (ROWS, 100), torch.float32)
+
+    def place(*budgets, ranked=True):
+        return pooling._place(
+            table, [pooling._Offer("", (), own, ranked, GRANULE) for own in budgets]
+        )
+
+    assert place(None, None) == place(0, 0) == place(BUDGET) == place(1 << 30, 1 << 30) == ""
+    assert place(BUDGET, None) == place(0, BUDGET) == "a worker has no GPU memory for it"
+    assert "too small" in place(MIB, MIB)
+    assert place(BUDGET, 1 << 30, ranked=False).rows == ROWS > place(BUDGET, BUDGET).rows
+    with pytest.raises(ValueError, match="does not fit the workers' budgets of 128.0 MiB"):
+        place(BUDGET, BUDGET, ranked=False)
+
+
 def test_notes_list_the_hottest_rows():
     table = Table.allocate((70, 2), torch.float32)
     notes = pool.Notes.create(table, hotness.keep(table, torch.arange(70) % 35), 4, 2)
@@ -65,6 +81,10 @@ def without_gpus(worker, store):
         pickle.dumps(view)
     with pytest.raises(ValueError, match="a table that the workers of a host share"):
         fs.UnifiedTensor(torch.ones(4), "cpu").cached(pooled=True)
+    with pytest.raises(
+        ValueError if worker.rank else RuntimeError, match="hotness needs one score"
+    ):
+        store["feat"].to("cpu").cached(hotness=[1] if worker.rank else None, pooled=True)
     options = {"shard": "equal", "device": "cpu", "features": "feat"}
     loaders = (
         fs.NeighborLoader(store, range(99), [2], 9, pooled=p, **options) for p in (True, False)
@@ -114,7 +134,6 @@ def check_writes_and_closing(worker, feat, degrees):
         if turn < 2 or worker.rank:  # the other worker does not refill its own share
             assert_same(view.gather(ids), feat[ids.cpu()])
     assert view.stats().hit_rate == 1
-    pooled_rows = view.stats().cached_rows
     dist.barrier()
     if worker.rank == 0:
         del view, graph
@@ -123,7 +142,7 @@ def check_writes_and_closing(worker, feat, degrees):
     if worker.rank == 1:
         with pytest.warns(fs.FeatstoreWarning, match="a worker has closed the pool of 'feat'"):
             assert_same(view.gather(ids), feat[ids.cpu()])
-        assert 0 < view.stats().cached_rows < 0.6 * pooled_rows
+        assert view.stats().cached_rows == 0
         out.zero_(), graph.replay()
         assert_same(out, feat[ids.cpu()])
 
@@ -163,8 +182,11 @@ def check_loader(worker, store):
             fs.NeighborLoader(store, range(8000), [5, 5], 256, **options, **own)
             for own in ({"gpu_memory": 2 * BUDGET + pooled, "pooled": pooled}, {"device": "cpu"})
         )
-        for _ in range(2):
+        for epoch in range(3):
             assert_same_batches(ours, plain)
+            dist.barrier()
+            if epoch == 1 and worker.rank:  # ends the pool, which the next epoch makes again
+                store._cards.card(worker.device).release()
         assert ("on all GPUs" in ours.plan()) == pooled
         rates.append(ours.stats()["feat"].hit_rate)
         dist.barrier()
@@ -180,6 +202,10 @@ def pool_together(worker, store, rmm):
     check_writes_and_closing(worker, store["feat"], degrees)
     check_fallbacks(worker, store, degrees)
     check_loader(worker, store)
+    os.environ["GROUP_RANK"] = str(worker.rank)  # a host with one worker has nothing to pool
+    view = store["feat"].cached(BUDGET, degrees, pooled=True)
+    assert_same(view.gather([5]), store["feat"][[5]])
+    assert 0 < view.stats().cached_rows * 400 <= BUDGET
     return rates
 
 

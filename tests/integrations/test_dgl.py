@@ -267,6 +267,8 @@ def test_attach_refuses():
         list(dgl_loader(attached, ["x"]))
     with pytest.raises(ValueError, match="'feat' has 120 rows, for 119 nodes"):
         list(dgl_loader(dgl.remove_nodes(attached, torch.tensor([0]))))
+    with pytest.raises(ValueError, match="edges were removed after attach"):
+        list(dgl_loader(dgl.add_edges(dgl.remove_edges(attached, torch.tensor([0])), [1], [2])))
     with pytest.raises(TypeError, match="featstore.FeatureStore, not dict"):
         adapters.attach(graph, {})
 

@@ -195,7 +195,9 @@ def test_attributes_that_are_no_tables(data, device):
     assert len(list(loader)) == 2
 
 
-def test_loaders_share_a_store_and_follow_their_data(data, device):
+@pytest.mark.parametrize("narrowed_from", [1, 1000])
+def test_loaders_share_a_store_and_follow_their_data(data, device, monkeypatch, narrowed_from):
+    monkeypatch.setattr(pyg.source, "_NARROWED_FROM", narrowed_from)
     first = pyg.NeighborLoader(data, [3], batch_size=NODES, device=device)
     other = pyg.NeighborLoader(
         copy.copy(data), [3], batch_size=NODES, device=device, edge_ids=False
@@ -212,9 +214,19 @@ def test_loaders_share_a_store_and_follow_their_data(data, device):
     data.x += 1
     data.y[5] = 2000
     check_batch(*first, data)
+    with torch.inference_mode():
+        data.y = data.y.clone()
+        for _ in range(2):
+            data.y += 1
+            check_batch(*first, data)
     del other, batch
     gc.collect()
-    assert len(store) == 4
+    assert len(store) == 4 and "x" in store
+    data.edge_index = data.edge_index.clone()
+    check_batch(*first, data)
+    data.edge_index = data.edge_index.flip(1)
+    with pytest.raises(ValueError, match="edge_index has changed; make a new loader"):
+        iter(first)
 
 
 def test_edges_that_are_sorted_give_the_same_batches(data):
@@ -236,6 +248,27 @@ def test_torch_decides_the_draws_unless_ranks_must_agree(data):
     assert seeds(1) == seeds(1) != seeds(2) and seeds(1)[0] != seeds(1)[1]
     halves = [seeds(rank, shard="exact", rank=rank, world_size=2)[0] for rank in range(2)]
     assert sorted(halves[0] + halves[1]) == list(range(NODES))
+
+
+def test_resuming_and_several_ranks(data):
+    first, second = (pyg.NeighborLoader(data, [2], batch_size=99, shuffle=True) for _ in range(2))
+    next(batches := iter(first))
+    second.load_state_dict(first.state_dict())
+    assert [batch.e_id.tolist() for batch in second] == [batch.e_id.tolist() for batch in batches]
+    with pytest.warns(fs.FeatstoreWarning, match="each of the 2 ranks takes all"):
+        iter(pyg.NeighborLoader(data, [2], rank=0, world_size=2))
+    assert len(pyg.NeighborLoader(data, [2], rank=0, world_size=2, shard=False)) == NODES
+
+
+def test_links_of_a_random_split_and_over_the_pair_of_stores(data, device):
+    split = geometric.transforms.RandomLinkSplit(add_negative_train_samples=False)(data)[0]
+    own = pyg.LinkNeighborLoader(split, [2], split.edge_label_index, batch_size=9, device=device)
+    assert not any("edge_label" in key for key in own._source.store)
+    assert next(iter(own)).edge_label_index.shape == (2, 9)
+    pair = pyg.FeatureStore(store := store_of(data), {"x": "feat"}), pyg.GraphStore(store)
+    edges, sampler = data.edge_index[:, :9], pyg.NeighborSampler(pair, [2])
+    (batch,) = geometric.loader.LinkLoader(pair, sampler, (None, edges), batch_size=9)
+    assert_same(batch.x[batch.edge_label_index], data.x[edges])
 
 
 def test_weights_replacement_and_fanouts_by_type(hetero):

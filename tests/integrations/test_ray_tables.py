@@ -139,6 +139,7 @@ def test_adds_to_a_store():
 
 
 GOOD = {"id": [0, 1], "x": [[1.0, 2.0], [3.0, 4.0]]}
+SIDE_BY_SIDE = {"wanted": {"x": ["x", "y"]}, "dtype": torch.float16}
 INT8 = {"storage": {"x": "int8"}}
 
 
@@ -172,6 +173,7 @@ def then(ids=(3, 2), x=GOOD["x"], **more):
         ([GOOD], {"id_column": "node"}, "no column 'node'"),
         ([{"id": [0]}], {}, "only ids"),
         ([{}], {}, "no records"),
+        ([{"id": [0], "x": [0.5], "y": [2049]}], SIDE_BY_SIDE, "'y' has 2049, which does not fit"),
         (then(x=[[1, 1e9], [1, 2]]), {"dtype": torch.float16}, r"row 3.*1e\+09.*does not fit"),
         (then(x=[[1, 1e9], [1, 2]]), {"storage": {"x": "float16"}}, "row 3, column 1"),
         (then(x=[[1, 2], [1, np.nan]]), INT8, "row 2 of 'x' has nan"),

@@ -64,7 +64,10 @@ def test_state_dict_has_the_table_itself(embedding):
 
 
 def test_moves_and_copies(embedding, device):
-    assert embedding.cpu()([1]).is_cpu and embedding.to(device).half()([1]).device == device
+    assert embedding.cpu()([1]).is_cpu
+    rows = embedding.to(device).half()([1])
+    assert rows.device == device
+    assert_same(rows, embedding.weight[1:2].half())
     for other in (copy.deepcopy(embedding), pickle.loads(pickle.dumps(embedding))):
         optimiser = fs.optim.SGD([other], lr=1)
         other([1]).sum().backward()
@@ -95,7 +98,7 @@ def test_tables_that_cannot_learn(tmp_path):
 def test_loaders_refuse_a_table_that_learns():
     store = plain_store()[0]
     earlier = fs.NeighborLoader(store, [0], [1], 1, features="feat")
-    embedding = fs.nn.Embedding(store["feat"])
+    embedding = fs.nn.Embedding(store["feat"].host[5:])
     for action in (
         lambda: list(earlier),
         lambda: fs.NeighborLoader(copy.copy(store), [0], [1], 1, features="feat"),

@@ -3,7 +3,7 @@ import torch
 
 import featstore as fs
 from featstore.nn.chunks import Work
-from tests.graphs import ABOUT, COUNTS, WRITES, plain_store, typed_store
+from tests.graphs import ABOUT, CITES, COUNTS, WRITES, WRITTEN, plain_store, typed_store
 from tests.support import assert_same
 
 
@@ -55,7 +55,7 @@ def test_typed_graphs_embeddings_and_edge_features(device):
     def first(rows, block, edge_rows):
         sources, targets = block.edge_index[WRITES]
         messages = rows["author"][sources] * edge_rows[WRITES][:, :1] / 200
-        return {"paper": rows["paper"].index_add(0, targets, messages)}
+        return {"paper": rows["paper"][: block.num_dst["paper"]].index_add(0, targets, messages)}
 
     def second(rows, block, edge_rows):
         sources, targets = block.edge_index[ABOUT]
@@ -69,6 +69,61 @@ def test_typed_graphs_embeddings_and_edge_features(device):
     topics = torch.zeros(COUNTS["topic"], 8).index_add(0, edges[ABOUT][1], papers[edges[ABOUT][0]])
     assert found.keys() == {"topic"}
     torch.testing.assert_close(found["topic"][:], topics, atol=1e-3, rtol=1e-4)
+
+
+def test_layers_of_pyg(device):
+    nn = pytest.importorskip("torch_geometric.nn")
+    store, edges = plain_store(200, 900, 8)
+    edges, store["norm"] = nn.conv.gcn_conv.gcn_norm(edges, num_nodes=200)
+    store.graph, x = fs.Graph.from_edge_index(edges), store["feat"][:]
+    gcn, drop = nn.GCNConv(8, 8, normalize=False), torch.nn.Dropout()
+    expected = gcn(gcn(x, edges, store["norm"][:]), edges, store["norm"][:])
+    options = {"budget": "100KB", "device": device}
+    found = infer(
+        [gcn.to(device)] * 2, store, "feat", edge_feature="norm", activation=drop, **options
+    )
+    torch.testing.assert_close(found[:], expected)
+    for layer in (nn.GCNConv(8, 8), nn.SGConv(8, 8), nn.SimpleConv(flow="target_to_source")):
+        with pytest.raises(TypeError, match=f"{type(layer).__name__} cannot run on a part"):
+            infer([layer.to(device)], store, "feat", **options)
+
+    store, edges = typed_store()
+    layer = nn.HeteroConv({kind: nn.SAGEConv((-1, -1), 4) for kind in (CITES, WRITES, WRITTEN)})
+    expected = layer({kind: store[kind, "feat"][:] for kind in ("paper", "author")}, edges)
+    for kind, view in infer([layer.to(device)], store, "feat", **options).items():
+        torch.testing.assert_close(view[:], expected.pop(kind))
+    assert not expected
+
+
+def test_layers_of_dgl():
+    dgl = pytest.importorskip("dgl")
+    (store, edges), layer = plain_store(200, 900, 8), dgl.nn.SAGEConv(8, 3, "mean")
+    expected = layer(dgl.graph(tuple(edges), num_nodes=200), store["feat"][:])
+    torch.testing.assert_close(
+        infer([layer], store, "feat", budget="100KB", device="cpu")[:], expected
+    )
+    with pytest.raises(TypeError, match="GraphConv cannot run on a part.*degrees"):
+        infer([dgl.nn.GraphConv(8, 3)], store, "feat")
+
+
+def test_types_without_nodes_and_layers_that_skip_empty_relations(device):
+    store, counts = fs.FeatureStore(), {"author": 2, "paper": 3, "none": 0}
+    store.graph = fs.Graph.from_edge_index({WRITES: [[0, 1], [1, 2]]}, counts)
+    store.update({(kind, "feat"): torch.ones(count, 2) for kind, count in counts.items()})
+
+    def double(rows, block):
+        return {kind: 2 * rows[kind][:count] for kind, count in block.num_dst.items()}
+
+    def skipping(rows, block):
+        return double(rows, block) if block.edge_index[WRITES].numel() else {}
+
+    found = infer([double, double], store, "feat", device=device)
+    assert {kind: view[:].sum().item() for kind, view in found.items()} == {
+        k: 8 * n for k, n in counts.items()
+    }
+    assert infer([skipping], store, "feat", device=device)["paper"][:].sum() == 12
+    with pytest.raises(ValueError, match="and not for 0 to 0"):
+        infer([skipping], store, "feat", budget=260, device=device)
 
 
 def test_a_node_with_millions_of_neighbours_fits_or_is_named(device):
@@ -92,7 +147,7 @@ def test_a_chunk_stays_within_its_budget_and_a_greedy_layer_gets_less():
 
     def greedy(rows, block):
         torch.empty((block.num_dst > 3000) << 40, device="cuda")
-        return rows
+        return rows[: block.num_dst]
 
     assert_same(infer([greedy], store, "feat")[:], store["feat"][:])
 

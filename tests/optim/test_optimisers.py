@@ -77,8 +77,6 @@ def resumed(name, tables, rank=0, size=1):
     second[1].param_groups[0]["lr"] = 5
     for own, state in zip(second, torch.load(io.BytesIO(file.getvalue())), strict=True):
         own.load_state_dict(state)
-    if size > 1:
-        dist.barrier()  # the first table is about to change
     for run in (first, second):
         train(*run, range(40, 100), rank, size)
     assert_same(first[0].weight, second[0].weight)
@@ -107,8 +105,15 @@ def as_two_workers(worker, store, device):
     assert embedding.weight[2:5, -1].tolist() == [-1, -4, -1]
     assert optimiser.state_dict()["state"][0]["step"] == 3
 
+    alike = [fs.optim.SGD([fs.nn.Embedding(store[name, "first"])]) for name in ("SGD", "Adam")]
     optimiser.param_groups[0]["lr"] += worker.rank
-    with pytest.raises(RuntimeError, match="the ranks differ in the settings"):
+    for own in (optimiser, alike[worker.rank]):
+        with pytest.raises(RuntimeError, match="the ranks differ in the table, the settings"):
+            own.step()
+    optimiser.param_groups[0]["lr"] = -worker.rank
+    with pytest.raises(
+        ValueError if worker.rank else RuntimeError, match="lr must|failed on rank 1"
+    ):
         optimiser.step()
     with pytest.raises(ValueError, match="ranks 0 and 1 do not share their Embeddings' tables"):
         fs.optim.Adam([fs.nn.Embedding(start())])
@@ -169,17 +174,36 @@ def test_groups_schedulers_closures_and_zero_grad(device):
     assert (one.weight.tolist(), other.weight.tolist()) == ([-5, 0, 0], [0, -20, 0])
 
 
+def test_a_grad_scaler_unscales_and_skips(device):
+    embedding, dense = (
+        fs.nn.Embedding(fs.UnifiedTensor(torch.zeros(3), device)),
+        torch.ones(1, device=device),
+    )
+    optimisers = torch.optim.SGD([dense.requires_grad_()], 0), fs.optim.SGD([embedding], lr=1)
+    scaler = torch.amp.GradScaler(device.type)
+    for factor in (2, torch.inf, 3):
+        scaler.scale((embedding([1]) * dense * factor).sum()).backward()
+        for optimiser in optimisers:
+            scaler.step(optimiser)
+            optimiser.zero_grad()
+        scaler.update()
+    assert embedding.weight.tolist() == [0, -5, 0]
+    scaler.unscale_(optimisers[1])
+    with pytest.raises(RuntimeError, match="unscale_ cannot reach"):
+        scaler.step(optimisers[1])
+
+
 def test_state_is_handed_out_in_place_and_loaded_into_place():
     embedding, optimiser = ours("Adam", start())
     state = optimiser.state_dict()["state"][0]["exp_avg"]
     train(embedding, optimiser, range(1))
-    assert state.any()
+    assert state.any() and list(optimiser.state.values()) == [{"step": 1}]
     theirs = torch.nn.Embedding.from_pretrained(start(), freeze=False, sparse=True)
     train(theirs, peer := torch.optim.SparseAdam(theirs.parameters()), range(3))
     optimiser.load_state_dict(peer.state_dict())
     assert_same(state, peer.state[theirs.weight]["exp_avg"])
     for other in (ours("Adagrad", start())[1], ours("Adam", start(5))[1]):
-        with pytest.raises(ValueError, match="Adam needs 'exp_avg' of"):
+        with pytest.raises(ValueError, match="Adam needs the state {'exp_avg': "):
             optimiser.load_state_dict(other.state_dict())
     assert optimiser.state_dict()["state"][0]["step"] == 3
 
@@ -190,7 +214,7 @@ def test_mistakes():
         (TypeError, "takes a list of Embeddings", lambda: adam(one)),
         (TypeError, "not a Parameter", lambda: adam(torch.nn.Linear(1, 1).parameters())),
         (ValueError, "empty parameter list", lambda: adam([])),
-        (ValueError, "a table twice", lambda: adam([one, fs.nn.Embedding(one.table)])),
+        (ValueError, "a table twice", lambda: adam([one, fs.nn.Embedding(one.weight[9:])])),
         (ValueError, "lr must be 0 or more", lambda: adam([one], lr=-1)),
         (ValueError, "a beta must be 0 or more, and below 1", lambda: adam([one], betas=(0.9, 1))),
         (TypeError, "eps must be a number", lambda: adam([one], eps="small")),

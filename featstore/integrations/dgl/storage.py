@@ -71,6 +71,15 @@ class _Attached(dgl.DGLGraph):  # type: ignore[misc,name-defined]
     """The loader asks a graph for its storages by these methods. `ndata` can hold only tensors."""
 
     _store: Mapping[Key, UnifiedTensor] = MappingProxyType({})  # in graphs that DGL builds anew
+    _renumbered: frozenset[str] = frozenset()  # DGL's transforms copy a graph, and then call these
+
+    def remove_nodes(self, *args: Any, **kwargs: Any) -> None:
+        super().remove_nodes(*args, **kwargs)
+        self._renumbered = frozenset([names.NODE, names.EDGE])
+
+    def remove_edges(self, *args: Any, **kwargs: Any) -> None:
+        super().remove_edges(*args, **kwargs)
+        self._renumbered |= {names.EDGE}
 
     def get_node_storage(self, key: str, ntype: Any = None) -> Any:
         kind = self.ntypes[self.get_ntype_id(ntype)]
@@ -85,6 +94,8 @@ class _Attached(dgl.DGLGraph):  # type: ignore[misc,name-defined]
         if key in store:
             if len(store[key]) != count:
                 raise ValueError(f"{key!r} has {len(store[key]):,} rows, for {count:,} {domain}s")
+            if domain in self._renumbered:
+                raise ValueError(f"{domain}s were removed after attach, so {key!r} no longer fits")
             return FeatureStorage(store[key])
         try:
             return from_graph(name, kind)

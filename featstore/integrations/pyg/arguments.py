@@ -34,7 +34,7 @@ _NEEDLESS |= {"prefetch_factor", "pin_memory", "pin_memory_device", "multiproces
 _NEEDLESS |= {"in_order"}
 _DEFAULTS: dict[str, Any] = {"batch_size": 1, "shuffle": False, "drop_last": False}
 _DEFAULTS |= {"generator": None, "input_id": None, "seed": None}
-_DEFAULTS |= {"shard": False, "rank": None, "world_size": None}
+_DEFAULTS |= {"shard": None, "rank": None, "world_size": None}
 _DEFAULTS |= {
     "device": None,
     "gpu_memory": "auto",
@@ -60,10 +60,12 @@ def read(owner: str, given: Mapping[str, Any]) -> dict[str, Any]:
 def schedule(count: int, options: Mapping[str, Any]) -> Schedule:
     seed = options["seed"]
     if seed is None:  # ranks that split the seeds must shuffle them alike
-        seed = 0 if options["shard"] else draw(options["generator"])
-    order = [options[name] for name in ("batch_size", "shuffle", "drop_last")]
-    place = [options[name] for name in ("shard", "rank", "world_size")]
-    return Schedule(count, order[0], order[1], order[2], seed, place[0], place[1], place[2])
+        seed = (
+            0 if options["shard"] and options["generator"] is None else draw(options["generator"])
+        )
+    names = "batch_size", "shuffle", "drop_last", "rank", "world_size"
+    own = {name: options[name] for name in names}
+    return Schedule(count, seed=seed, shard=options["shard"] or False, **own)
 
 
 def draw(generator: torch.Generator | None = None) -> int:

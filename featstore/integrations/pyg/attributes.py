@@ -1,7 +1,7 @@
 """Cuts the attributes of a PyG data object down to a batch's nodes and edges."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,11 +42,12 @@ def _is_table(value: Any, dim: int) -> bool:
 class Attributes:
     """Those that the data has now."""
 
-    def __init__(self, data: Any, source: Source, edge_ids: bool) -> None:
+    def __init__(self, data: Any, source: Source, edge_ids: bool, replaced: Container[Any]) -> None:
+        """`replaced` has the type and name of those that the loader sets by itself."""
         self._data, self._attributes = copy.copy(data), []
         for index, (role, storage, name) in enumerate(_by_row(data)):
             kind, value = storage._key, storage[name]
-            if role == EDGES and not edge_ids:
+            if (role == EDGES and not edge_ids) or (kind, name) in replaced:
                 del as_pyg.part(self._data, kind)[name]
                 continue
             dim, column = data.__cat_dim__(name, value, storage), None

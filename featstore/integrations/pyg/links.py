@@ -62,6 +62,8 @@ class LinkNeighborLoader(Loader):
         ([[1, 2], [0, 0]], [1.0, 1.0, 0.0, 0.0])
     """
 
+    _REPLACED = ("edge_label_index", "edge_label")
+
     def __init__(
         self,
         data: Any,

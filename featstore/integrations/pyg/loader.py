@@ -6,19 +6,22 @@ from typing import Any, cast
 
 import torch
 
-from featstore.graph import types
+from featstore.graph import checks, types
 from featstore.graph.batch import Batch
 from featstore.graph.sampler import NeighborSampler
 from featstore.integrations.pyg import arguments
 from featstore.integrations.pyg.attributes import Attributes
 from featstore.integrations.pyg.source import Source
 from featstore.loading import loader
+from featstore.runtime.messages import warn
 from featstore.store.feature_store import Key
 from featstore.tensor.stats import Stats
 
 
 class Loader:
     """A subclass calls `__init__`, and then `_start`."""
+
+    _REPLACED: tuple[str, ...] = ()  # attributes of the inputs' type
 
     def __init__(
         self, data: Any, transform: Callable[[Any], Any] | None, options: Mapping[str, Any]
@@ -27,6 +30,7 @@ class Loader:
         self.data, self.transform, self._source = data, transform, Source.of(data)
         self.batch_size, self.drop_last = self._options["batch_size"], self._options["drop_last"]
         self._told: set[str] = set()
+        self._told_of_ranks = False
         self._inner: loader.Loader | None = None
 
     def _sampler(
@@ -58,7 +62,9 @@ class Loader:
 
     def _current(self) -> loader.Loader:
         """Scripts change `loader.data` after making the loader."""
-        attributes = Attributes(self.data, self._source, self._options["edge_ids"])
+        self._source.check_edges(self.data)
+        replaced = [(self._kind, name) for name in self._REPLACED]
+        attributes = Attributes(self.data, self._source, self._options["edge_ids"], replaced)
         if self._inner is None or attributes.reads != self._attributes.reads:
             options = [self._options[name] for name in ("device", "gpu_memory", "window", "pooled")]
             self._inner = loader.Loader(
@@ -71,7 +77,14 @@ class Loader:
         return len(self._seeding.schedule)
 
     def __iter__(self) -> Iterator[Any]:
-        inner = self._current()
+        inner, ranks = self._current(), self._seeding.schedule.place()[1]
+        if ranks > 1 and self._options["shard"] is None and not self._told_of_ranks:
+            self._told_of_ranks = True
+            warn(
+                f"each of the {ranks} ranks takes all of this loader's inputs, as no launcher can "
+                'give it a DistributedSampler. Pass shard="equal" to split them, or shard=False if '
+                "you have."
+            )
         if (device := inner._fetcher.device()).type == "cuda":
             self._attributes.tell_of_slow_ones(self._told)
         ids = None if self._input_id is None else self._input_id.to(device)
@@ -98,19 +111,28 @@ class Loader:
 
     def set_epoch(self, epoch: int) -> None:
         """As for `featstore.NeighborLoader`, and so are the methods below."""
-        self._current().set_epoch(epoch)
+        self._seeding.schedule.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._current().state_dict()
+        return self._seeding.schedule.state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._current().load_state_dict(state)
+        """A seed that was drawn gives way to the saved one."""
+        schedule, drawn = self._seeding.schedule, self._seeding.schedule.seed
+        if self._options["seed"] is None and isinstance(state, Mapping):
+            schedule.seed = checks.whole_number(state.get("seed", drawn), "seed")
+        try:
+            schedule.restore(state)
+        except ValueError:
+            schedule.seed = drawn
+            raise
+        self._seeding.sampler._seed = schedule.seed
 
     def plan(self) -> str:
         return self._current().plan()
 
     def stats(self) -> dict[Key, Stats]:
-        return self._current().stats()
+        return (self._inner or self._current()).stats()
 
     def __reduce__(self) -> Any:
         raise TypeError(

@@ -19,12 +19,24 @@ _CHUNK = 1 << 22
 _NARROWED_FROM = 1 << 23  # rows
 
 
-def identity(value: Any) -> tuple[Any, ...]:
-    """Equal for tensors over the same bytes, until torch writes to them."""
+def _place(value: Any) -> tuple[Any, ...]:
+    """Equal for tensors over the same bytes."""
     if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
         return (id(value),)
-    version = 0 if value.is_inference() else value._version
-    return value.data_ptr(), value.device, value.shape, value.stride(), value.dtype, version
+    return value.data_ptr(), value.device, value.shape, value.stride(), value.dtype
+
+
+def _version(value: Any) -> int | None:
+    """It changes when torch writes to the value. None: there is no telling."""
+    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else None
+
+
+def _edges_of(data: Any) -> dict[Any, Any]:
+    return {own._key: own["edge_index"] for own in data.edge_stores if "edge_index" in own}
+
+
+def _state(edges: Mapping[Any, Any]) -> frozenset[Any]:
+    return frozenset((kind, _place(own), _version(own)) for kind, own in edges.items())
 
 
 class Column:
@@ -33,11 +45,22 @@ class Column:
     def __init__(self, store: FeatureStore, name: str, value: inputs.Data) -> None:
         names = itertools.chain([name], (f"{name} ({n})" for n in itertools.count(2)))
         self.key = next(key for key in names if key not in store)
-        self._value, table = value, inputs.wrap(stored := _narrowed(value))
+        self._value, self._seen = value, _version(value)
+        table = inputs.wrap(stored := _narrowed(value))
         self.wide = None if stored is value else torch.int64  # what its rows are to be cast to
+        self._copied = stored is not value or inputs.obstacle(value) is not None
         table.label = repr(self.key)
-        store._put(self.key, table)
+        self._view = store._put(self.key, table)
         weakref.finalize(self, store._open().pop, self.key, None).atexit = False
+
+    def catch_up(self) -> bool:
+        """Tell caches of writes. Return False if this is a copy, which may be out of date."""
+        if (version := _version(self._value)) is None or version != self._seen:
+            if self._copied:
+                return False
+            self._seen = version
+            self._view.invalidate()
+        return True
 
 
 def _narrowed(value: inputs.Data) -> inputs.Data:
@@ -54,6 +77,7 @@ def _narrowed(value: inputs.Data) -> inputs.Data:
 class Source:
     def __init__(self, edges: Mapping[Any, Any], nodes: Mapping[Any, int]) -> None:
         self.store, self._edges = FeatureStore(), edges  # which keep their addresses taken
+        self._state = _state(edges)
         self.graph = self.store.graph = _graph(edges, nodes)
         self._columns: weakref.WeakValueDictionary[Any, Column] = weakref.WeakValueDictionary()
 
@@ -64,19 +88,29 @@ class Source:
                 f"data must be a Data or a HeteroData, not {type(data).__name__}. For a featstore "
                 "store, use featstore.NeighborLoader and batch.to_pyg()."
             )
-        edges = {own._key: own["edge_index"] for own in data.edge_stores if "edge_index" in own}
+        edges = _edges_of(data)
         if not edges or any("adj_t" in own or "adj" in own for own in data.edge_stores):
             raise NotImplementedError("data must have its edges as `edge_index`, and no `adj_t`")
         nodes = {own._key: own.num_nodes for own in data.node_stores}
         if unknown := [kind for kind, count in nodes.items() if count is None]:
             raise ValueError(f"the number of nodes{types.of(unknown[0])} is unknown; set num_nodes")
-        key = frozenset(nodes.items()), frozenset((k, identity(e)) for k, e in edges.items())
+        key = frozenset(nodes.items()), _state(edges)
         source = _sources[key] = _sources.get(key) or cls(edges, nodes)
         return source
 
+    def check_edges(self, data: Any) -> None:
+        """New edge attributes would go with the wrong edges. Moving the data changes nothing."""
+        for kind, now in _edges_of(data).items():
+            if not _state({kind: now}) <= self._state:
+                before = self._edges.get(kind)
+                intact = before is not None and _state({kind: before}) <= self._state
+                if not (intact and np.array_equal(checks.on_host(now), checks.on_host(before))):
+                    raise ValueError(f"edge_index{types.of(kind)} has changed; make a new loader")
+
     def column(self, name: str, value: inputs.Data) -> Column:
-        key = identity(value)
-        column = self._columns[key] = self._columns.get(key) or Column(self.store, name, value)
+        column = self._columns.get(_place(value))
+        if column is None or not column.catch_up():
+            column = self._columns[_place(value)] = Column(self.store, name, value)
         return column
 
 

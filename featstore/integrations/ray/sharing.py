@@ -1,18 +1,13 @@
 """`shared_store`: one copy of a store for each node."""
 
-import datetime
 from collections.abc import Callable
 
-import torch
 import torch.distributed as dist
 
 from featstore.distributed import groups, hosts
 from featstore.distributed.share import share
 from featstore.integrations.ray import workers
 from featstore.store.feature_store import FeatureStore
-
-# A build may outlast any usual timeout. A worker that dies ends the wait by closing its sockets.
-_PATIENCE = datetime.timedelta(days=7)
 
 
 def shared_store(build: Callable[[], FeatureStore]) -> FeatureStore:
@@ -32,13 +27,9 @@ def shared_store(build: Callable[[], FeatureStore]) -> FeatureStore:
     if groups.is_alone("shared_store()"):
         return _checked(build)
     workers.divide_card()
-    builds = dist.get_rank() in [ranks[0] for ranks in hosts.ranks()]
-    patient = groups.spare(dist.new_group(backend="gloo", timeout=_PATIENCE))
-    with groups.together("building the store"):
-        try:
-            store = _checked(build) if builds else None
-        finally:
-            dist.all_reduce(torch.zeros(1, device="cpu"), group=patient)
+    builds = dist.get_rank() == hosts.neighbours()[0]
+    with groups.patiently("building the store"):
+        store = _checked(build) if builds else None
     return share(store)
 
 

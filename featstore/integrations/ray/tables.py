@@ -113,7 +113,12 @@ def _table_rows(part: records.Part, columns: Columns, dtype: torch.dtype | None)
 def _cast(part: records.Part, name: str, dtype: torch.dtype) -> torch.Tensor:
     given = inputs.as_tensor(part.columns[name])
     rows = given.to(dtype)
-    if rows is not given and bool((unfit := rows.isinf() & given.isfinite()).any()):
+    if rows is given:
+        return rows
+    unfit = rows.isinf() & given.isfinite()
+    if not given.is_floating_point() and dtype.itemsize <= 2:  # these round even a year
+        unfit |= rows.to(given.dtype) != given
+    if unfit.any():
         at = tuple(unfit.nonzero()[0].tolist())
         raise ValueError(
             f"the record of row {part.ids[at[0]]}: column {name!r} has {given[at].item():g}, "
