@@ -106,7 +106,7 @@ class _Attempt:
         table, worker, share, notes = self._table, self._worker, None, None
         with self._step():
             if placement := self._placement:
-                table.caches.pop(request, None)
+                table.caches.pop(request, None)  # a loader's, if its table fits this GPU whole
                 torch.cuda.empty_cache()  # a share does not come from the allocator
                 if cause := table.open().pin(device.index):
                     raise CudaError(f"it cannot be pinned: {cause}")
@@ -144,9 +144,8 @@ class _Attempt:
             try:
                 yield
             except (RuntimeError, MemoryError) as error:
-                if not isinstance(error, CudaError | MemoryError) and not gpu_memory.is_exhaustion(
-                    error
-                ):
+                ours = isinstance(error, CudaError | MemoryError)
+                if not (ours or gpu_memory.is_exhaustion(error)):
                     raise
                 problem = f"rank {dist.get_rank()} has no peer access, or no memory: {error}"
         problems = groups.from_all(problem)
@@ -168,8 +167,9 @@ def _signature(device: torch.device, address: int) -> int:
 
 
 def _near(table: Table, scores: Table | None, nbytes: int, device: int) -> cache.Cache | None:
-    request = cache.Request(min(nbytes, table.nbytes - 1), scores)
-    if scores is None or not request.capacity(table, min(nbytes, table.nbytes - 1)):
+    nbytes = min(nbytes, table.nbytes - 1)  # a whole table would have no index
+    request = cache.Request(nbytes, scores)
+    if scores is None or not request.capacity(table, nbytes):
         return None
     return cache.build(request, table, table.open(), device)
 

@@ -7,7 +7,6 @@ import contextlib
 import zlib
 from collections.abc import Iterator
 
-import numpy as np
 import torch
 import torch.distributed as dist
 
@@ -110,9 +109,6 @@ def _open(box: Segment | None, count: int, width: int) -> Sparse:
 def _own_rows(sample: torch.Tensor, rows: int) -> list[int]:
     """This rank's first row and its end, so that ranks get like numbers of the ascending sample."""
     rank, size = dist.get_rank(), dist.get_world_size()
-    inner = (
-        sample.numpy()[np.arange(1, size) * len(sample) // size]
-        if len(sample)
-        else [0] * (size - 1)
-    )
-    return [0, *map(int, inner), rows][rank : rank + 2]
+    marks = sample if len(sample) else sample.new_zeros(1)
+    inner = [int(marks[index * len(marks) // size]) for index in range(1, size)]
+    return [0, *inner, rows][rank : rank + 2]

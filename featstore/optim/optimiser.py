@@ -161,10 +161,8 @@ class Optimiser(torch.optim.Optimizer):
     def _step(self, member: _Member, state: dict[str, Any], numbers: Numbers) -> None:
         embedding, post = member.embedding, member.mail
         with mail.telling_others(post is not None):
-            tables, own = (
-                [embedding.table._open(), *member.state],
-                gradients.total(embedding._gradients),
-            )
+            tables = [embedding.table._open(), *member.state]
+            own = gradients.total(embedding._gradients)
             if post is not None:
                 post.post(own)
         parts = post.collect((numbers, state["step"])) if post else []
@@ -184,11 +182,8 @@ class Optimiser(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's. Its tensors are the shared tables themselves."""
-        found = super().state_dict()
-        each = enumerate(self._each())
-        return found | {
-            "state": {i: state | self._moments(member) for i, (_, member, state) in each}
-        }
+        states = [state | self._moments(member) for _, member, state in self._each()]
+        return super().state_dict() | {"state": dict(enumerate(states))}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective. Rank 0 copies the state into the shared tables."""
@@ -204,9 +199,8 @@ class Optimiser(torch.optim.Optimizer):
 
     def _check_state(self, state_dict: dict[str, Any]) -> list[dict[str, Any]]:
         saved = state_dict["param_groups"]
-        if [len(own["params"]) for own in saved] != [
-            len(own["params"]) for own in self.param_groups
-        ]:
+        theirs, ours = ([len(own["params"]) for own in each] for each in (saved, self.param_groups))
+        if theirs != ours:
             raise ValueError("the state has other groups, or other numbers of embeddings in them")
         states = [state_dict["state"].get(index, {}) for own in saved for index in own["params"]]
         for given, (_, member, _) in zip(states, self._each(), strict=True):
