@@ -85,7 +85,7 @@ def one_ahead(samples: Iterable[Sample]) -> Iterator[Sample]:
 class Clock:
     """Gives every run an epoch of its own, so that its ids are fresh."""
 
-    def __init__(self, table: torch.Tensor, csc: Sequence[torch.Tensor], repeats: int) -> None:
+    def __init__(self, table: Any, csc: Sequence[torch.Tensor], repeats: int) -> None:
         self._table, self._csc, self._repeats = table, csc, repeats
         self._untimed = itertools.count(1000)
 

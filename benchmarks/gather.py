@@ -16,6 +16,7 @@ import common
 import torch
 import wholegraph_peer
 from common import GIB, time_gather
+from link import time_copy
 from unordered import Unordered
 
 import featstore as fs
@@ -69,15 +70,6 @@ def featstore_case(case: Case, repeats: int) -> Iterator[Record]:
             figures = time_gather(lambda ids: table[ids].cuda(), table, count, 5, "cpu")
             yield case.record("x[ids].cuda()", count, **figures)
         yield case.record("contiguous copy", **time_copy(table[: case.ids], repeats))
-
-
-def time_copy(pinned: torch.Tensor, repeats: int) -> dict[str, float]:
-    out, seconds = pinned.cuda(), []
-    for _ in range(repeats):
-        start = time.perf_counter()
-        out.copy_(pinned)
-        seconds.append(time.perf_counter() - start)
-    return common.summarise(seconds, pinned.nbytes)
 
 
 def run_wholegraph(cases: list[Case], repeats: int) -> list[Record]:

@@ -11,6 +11,7 @@ from typing import Any
 
 import common
 import epochs
+import link
 import torch
 import wholegraph_peer
 from epochs import Batches, Case, Clock, Record, Sample
@@ -54,7 +55,7 @@ def run_wholegraph(shape: Shape, whole: bool, repeats: int) -> list[Record]:
         communicator,
         "continuous",
         "cuda" if whole else "cpu",
-        torch.float32,
+        shape.dtype,
         [shape.nodes, shape.width],
         cache_policy=wholegraph.create_builtin_cache_policy(
             cache, "continuous", "cpu", "readonly", 0.1
@@ -77,11 +78,11 @@ def run_wholegraph(shape: Shape, whole: bool, repeats: int) -> list[Record]:
 
     clock = Clock(table, (indptr, indices), repeats)
     peak = peak_of(lambda: clock.trial(batches(True, adapts=True), epochs.read, None), free)
-    cases = [Case("sampling, WholeGraph", batches(False), epochs.ignore, SAMPLING)]
-    for case, consume, first in (
-        ("loader", epochs.read, LOADER),
-        ("step", epochs.Trainer(shape), STEP),
-    ):
+    cases, uses = [], [("loader", epochs.read, LOADER)]
+    if shape.storage == "float32":
+        cases.append(Case("sampling, WholeGraph", batches(False), epochs.ignore, SAMPLING))
+        uses.append(("step", epochs.Trainer(shape), STEP))
+    for case, consume, first in uses:
         ways = list(itertools.product([False] if whole else [False, True], [False, True]))
         for _ in range(2):  # the first round warms up
             trials = {way: clock.trial(batches(True, *way), consume) for way in ways}
@@ -102,8 +103,10 @@ def as_samples(batches: Iterable[fs.Batch]) -> Iterator[Sample]:
         yield Sample(batch.node_ids, layers, rows, batch.labels)
 
 
-def make_loader(store: fs.FeatureStore, **options: Any) -> tuple[fs.NeighborLoader, Batches]:
-    loader = fs.NeighborLoader(store, store["train_ids"], FANOUTS, BATCH, shuffle=True, **options)
+def make_loader(
+    store: fs.FeatureStore, size: int = BATCH, **options: Any
+) -> tuple[fs.NeighborLoader, Batches]:
+    loader = fs.NeighborLoader(store, store["train_ids"], FANOUTS, size, shuffle=True, **options)
 
     def epoch(number: int) -> Iterator[Sample]:
         loader.set_epoch(number)
@@ -116,7 +119,7 @@ def run_featstore(shape: Shape, budget: int | None, repeats: int) -> list[Record
     """`budget` is for all that the loader takes, the pins' page tables and the batches too."""
     store = shape.store(csc := shape.csc())
     fs.UnifiedTensor(torch.ones(1, shape.width)).gather([0]).sum()
-    free, clock = free_memory(), Clock(store["feat"].host, csc, repeats)
+    free, clock = free_memory(), Clock(store["feat"], csc, repeats)
     options = {"features": "feat", "labels": "label", "gpu_memory": budget or "auto"}
     for attempt in itertools.count():
         loader, filled = make_loader(store, **options)
@@ -128,7 +131,11 @@ def run_featstore(shape: Shape, budget: int | None, repeats: int) -> list[Record
     print(loader.plan(), flush=True)
     stats = loader.stats()["feat"]
     notes = {"gpu_bytes": peak, "plan_seconds": seconds, "hit_rate": stats.hit_rate}
-    notes["from_host"] = stats.host_bytes / (stats.rows * 4 * shape.width)
+    notes["from_host"] = stats.host_bytes / (stats.rows * shape.dtype.itemsize * shape.width)
+    notes |= link.window_rates(loader, lambda: clock.trial(filled, epochs.read, None))
+    alone = Case("loader, featstore", filled, epochs.read, LOADER, notes)
+    if shape.storage != "float32":
+        return clock.measure(alone)
     _, bare = make_loader(store)
     sampler = fs.NeighborSampler(store.graph, FANOUTS, gpu_memory=0)  # the loader's copy serves it
 
@@ -150,7 +157,7 @@ def run_featstore(shape: Shape, budget: int | None, repeats: int) -> list[Record
     records = clock.measure(
         Case("sampling, featstore", bare, epochs.ignore, SAMPLING),
         Case("sampling, featstore, one batch a call", one_by_one, epochs.ignore, SAMPLING),
-        Case("loader, featstore", filled, epochs.read, LOADER, notes),
+        alone,
         Case("step, featstore", filled, trainer, STEP),
         Case("step, model alone", again, trainer, STEP),
     )
@@ -161,21 +168,25 @@ def run_featstore(shape: Shape, budget: int | None, repeats: int) -> list[Record
     )
 
 
-def compare(records: list[Record]) -> None:
+def compare(ours: list[Record], peers: list[Record]) -> None:
     """WholeGraph expands earlier nodes again, so its batches are larger: compare time a row."""
-    by_case = {record["case"]: record["ms"] / record["rows"] for record in records}
-    for case in ("sampling", "loader", "step"):
-        if peer := by_case.get(f"{case}, WholeGraph"):
-            print(f"{case}: {peer / by_case[f'{case}, featstore']:.2f}x WholeGraph, at equal rows")
-    print(
-        f"step: {by_case['step, featstore'] / by_case['step, model alone']:.2f} of the model's time"
-    )
+    by_case = {record["case"]: record["ms"] / record["rows"] for record in ours + peers}
+    for name, reference, told in (
+        *((case, f"{case}, WholeGraph", "WholeGraph") for case in ("sampling", "loader", "step")),
+        ("step", "step, model alone", "the model alone"),
+    ):
+        if (own := by_case.get(f"{name}, featstore")) and reference in by_case:
+            print(f"{name}: {by_case[reference] / own:.2f}x the speed of {told}, at equal rows")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("results"))
-    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=["products", "papers"])
+    parser.add_argument(
+        "--storage", nargs="+", choices=["float32", "float16", "int8"], default=["float32"],
+        help="WholeGraph has no int8, so its float32 stands beside that",
+    )  # fmt: skip
     parser.add_argument("--repeats", type=int, default=3, help="timed epochs for each case")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the graphs' sizes")
     parser.add_argument("--no-wholegraph", action="store_true")
@@ -184,20 +195,20 @@ def main() -> None:
         parser.error("this benchmark needs a GPU")
     if not (peer := None if args.no_wholegraph else wholegraph_peer.version()):
         print("Left out: WholeGraph.")
-    results = {}
-    for name in args.shapes:
-        shape, whole, records = SHAPES[name].scaled(args.scale), name == "products", []
+    results, peers = {}, {}
+    for name, storage in itertools.product(args.shapes, args.storage):
+        shape, whole = SHAPES[name].scaled(args.scale)._replace(storage=storage), name == "products"
         print(f"Synthetic graph of the {name} shape: {shape}", flush=True)
         # Without the peer: room for the topology and an eighth of the table.
         budget = 8 * shape.nodes + 4 * shape.edges + shape.nodes * shape.width // 2
-        if peer:
-            records = common.in_own_process(run_wholegraph, shape, whole, args.repeats)
-            budget = records[-1]["gpu_bytes"]
-        records += common.in_own_process(
-            run_featstore, shape, None if whole else budget, args.repeats
-        )
-        compare(records)
-        results[name] = records
+        plain = shape._replace(storage="float32") if storage == "int8" else shape
+        if peer and plain not in peers:
+            peers[plain] = common.in_own_process(run_wholegraph, plain, whole, args.repeats)
+        if theirs := peers.get(plain, []):
+            budget = theirs[-1]["gpu_bytes"]
+        ours = common.in_own_process(run_featstore, shape, None if whole else budget, args.repeats)
+        compare(ours, theirs)
+        results[f"{name}, {storage}"] = theirs + ours
     report = {"machine": common.machine() | {"wholegraph": peer}, "results": results}
     common.write_report(args.out / "loader.json", report)
 

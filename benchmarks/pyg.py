@@ -68,7 +68,7 @@ def run(shape: Shape, budget: int | str, repeats: int) -> list[Record]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("results"))
-    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=list(SHAPES))
+    parser.add_argument("--shapes", nargs="+", choices=list(SHAPES), default=["products", "papers"])
     parser.add_argument("--repeats", type=int, default=3, help="timed epochs for each case")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the graphs' sizes")
     args = parser.parse_args()

@@ -19,6 +19,11 @@ class Shape(NamedTuple):
     training_nodes: int
     classes: int
     sigma: float
+    storage: str = "float32"  # float16 rows are read as they are, and int8 ones as float32
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float16 if self.storage == "float16" else torch.float32
 
     def scaled(self, scale: float) -> "Shape":
         counts = ("nodes", "edges", "training_nodes")
@@ -53,7 +58,9 @@ class Shape(NamedTuple):
     def store(self, csc: tuple[torch.Tensor, torch.Tensor]) -> fs.FeatureStore:
         store = fs.FeatureStore()
         store.graph = fs.Graph.from_csc(*csc)
-        common.fill(store.empty("feat", (self.nodes, self.width)).host)
+        common.fill(store.empty("feat", (self.nodes, self.width), self.dtype).host)
+        if self.storage == "int8":
+            store.add("feat", store["feat"].host, storage="int8")
         store["label"] = torch.arange(self.nodes).remainder_(self.classes)
         store["train_ids"] = self.training_ids()
         return store
@@ -62,4 +69,6 @@ class Shape(NamedTuple):
 SHAPES = {
     "products": Shape(2_449_029, 123_718_280, 100, 196_615, 47, 1.2),
     "papers": Shape(111_059_956, 1_615_685_872, 128, 1_207_179, 172, 1.4),
+    # The bytes of the papers shape's table, in a third as many rows.
+    "wide": Shape(37_019_985, 538_561_957, 384, 402_393, 172, 1.4),
 }

@@ -9,6 +9,8 @@ constexpr int kBlock = 1024;  // threads
 constexpr int kHitBuckets = 4 * kBlock;
 constexpr int kLoads = 4;     // 16-byte loads that each thread of a gather has in flight
 
+struct alignas(16) Chunk { u32 words[4]; };
+
 // Where a kernel reports a bad id, in pinned host memory. One 16-byte store keeps the pair together.
 struct alignas(16) Fault {
   i64 id;
@@ -73,7 +75,7 @@ struct GatherArgs {
   const u32* positions;  // null: entry i fills row i of `out`
   i64 count;
   char* out;
-  Fault* fault;
+  Fault* fault;  // null: an id out of range leaves its row of `out` as it is
   u64 mark;
   Control* control;  // null: tiles are dealt by a fixed stride
   Mailbox* mailbox;  // null: no CPU threads take part

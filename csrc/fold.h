@@ -45,4 +45,32 @@ struct List {
   }
 };
 
+// Copies the listed rows that an earlier window holds, and puts `struck` in their place in the list.
+struct Carry {
+  i64 count;
+  Ids rows;
+  i64 struck, row_bytes;
+  WindowArgs earlier;
+  u64 to;  // aligned to 16 bytes, as the earlier rows are
+  u64* carried;
+
+  template <class Unit>
+  FS_INLINE void copy(u64 source, u64 target) const {
+    for (i64 at = 0; at < row_bytes; at += sizeof(Unit)) {
+      *reinterpret_cast<Unit*>(target + at) = *reinterpret_cast<const Unit*>(source + at);
+    }
+  }
+
+  FS_INLINE void apply(i64 i) const {
+    const i64 slot = slot_of(earlier.index, rows[i]);
+    if (slot < 0) return;
+    const u64 source = earlier.rows + slot * row_bytes, target = to + i * row_bytes;
+    if (row_bytes % 16 == 0) copy<Chunk>(source, target);
+    else if (row_bytes % 4 == 0) copy<u32>(source, target);
+    else copy<u8>(source, target);
+    rows.set(i, struck);
+    count_one(carried);
+  }
+};
+
 }  // namespace featstore

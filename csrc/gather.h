@@ -10,8 +10,6 @@
 
 namespace featstore {
 
-struct alignas(16) Chunk { u32 words[4]; };
-
 struct Hits { u32 cache, window; };
 
 // kAlign divides every row's address, and is at most 128. A store covers kPiece bytes of the source.
@@ -65,7 +63,9 @@ struct Gather {
       }
       if (kAlign < kUnit && !packed) item.offset -= start % kUnit;
       item.source = start + item.offset;
-    } else if (within == 0 && args.fault) {
+    } else if (!args.fault) {
+      item.row = nullptr;
+    } else if (within == 0) {
       report(args.fault, id, args.mark + position);
     }
     if (item.offset <= -16 || item.offset >= kRowBytes) return {0, 0, nullptr};

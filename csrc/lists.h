@@ -19,6 +19,7 @@ FS_INLINE u32 compare_and_swap(u32* word, u32 expected, u32 value) { return atom
 FS_INLINE void lower_to(u32* word, u32 value) { atomicMin(word, value); }
 FS_INLINE void set_bits(u32* word, u32 bits) { atomicOr(word, bits); }
 FS_INLINE void add_to(f32* sum, f32 value) { atomicAdd(sum, value); }
+FS_INLINE void count_one(u64* counter) { atomicAdd(counter, 1ull); }
 FS_INLINE u64 multiply_high(u64 a, u64 b) { return __umul64hi(a, b); }
 #else
 FS_INLINE u32 compare_and_swap(u32* word, u32 expected, u32 value) {
@@ -35,6 +36,7 @@ FS_INLINE void add_to(f32* sum, f32 value) {
   do raised = seen + value;
   while (!__atomic_compare_exchange(sum, &seen, &raised, true, __ATOMIC_RELAXED, __ATOMIC_RELAXED));
 }
+FS_INLINE void count_one(u64* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELAXED); }
 FS_INLINE u64 multiply_high(u64 a, u64 b) { return static_cast<unsigned __int128>(a) * b >> 64; }
 #endif
 

@@ -32,6 +32,12 @@ if TYPE_CHECKING:
 _AS_IT_IS = contextlib.nullcontext()
 
 
+def mark(stream: torch.cuda.Stream) -> torch.cuda.Event:
+    event = torch.cuda.Event(blocking=True)  # waiting for it takes no core
+    event.record(stream)
+    return event
+
+
 class Fetched(Protocol):
     """One table's rows for a window; see `Ahead`."""
 
@@ -60,6 +66,23 @@ class Window:
             self.fetched.synchronize()
         for stream in self.streams.values():
             stream.synchronize()
+
+    def lend(self, later: Mapping[Read, rows_ahead.Ahead], stream: torch.cuda.Stream) -> None:
+        """Pass rows on to the next window, on the stream that has fetched them."""
+        held = self.ahead
+        try:
+            for read in later.keys() & held.keys():
+                later[read].carry(held[read])
+        finally:
+            self.fetched = mark(stream)
+            if self.ahead is not held:  # `shed` may have waited for the event before
+                self.fetched.synchronize()
+
+    def shed(self) -> None:
+        """Give up the rows that were fetched ahead."""
+        held, self.ahead = self.ahead, {}
+        if held:
+            self.wait()
 
     def take(self, fetcher: "Fetcher", card: Card | None, whole: bool) -> Batch:
         """The next batch. Unless the window is `whole`, its rows may still be on their way."""

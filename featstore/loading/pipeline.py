@@ -11,7 +11,7 @@ from featstore.graph.batch import Batch
 from featstore.loading import division
 from featstore.loading.background import Background, Stalled
 from featstore.loading.cards import Card, Cards
-from featstore.loading.handover import Window
+from featstore.loading.handover import Window, mark
 from featstore.loading.reads import Read
 from featstore.loading.sources import Source, footprint
 from featstore.runtime import cgroups, devices, forks
@@ -33,12 +33,6 @@ _MOST_SPOILED = 3  # windows in a row, before a table is no longer fetched ahead
 def _side_streams(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.Stream]:
     """For sampling and for fetching. They last, as the allocator keeps memory for each stream."""
     return torch.cuda.Stream(device, priority=-1), torch.cuda.Stream(device, priority=-1)
-
-
-def _mark(stream: torch.cuda.Stream) -> torch.cuda.Event:
-    event = torch.cuda.Event(blocking=True)  # waiting for it takes no core
-    event.record(stream)
-    return event
 
 
 class Pipeline:
@@ -70,7 +64,7 @@ class Pipeline:
                 if window.fetched is not None:
                     window.fetched.synchronize()
                 yield from self._rest_of(window, whole=True)
-                window.passed = [_mark(stream) for stream in window.streams.values()]
+                window.passed = [mark(stream) for stream in window.streams.values()]
                 window.spent = True
                 self._background.give_back(window)
         finally:
@@ -108,7 +102,7 @@ class Pipeline:
             spent = background.await_slot()
             size = 1 if window is None else self._next_size(window, room)
             if spent is not None:
-                for event in spent.passed:
+                for event in filter(None, (spent.fetched, *spent.passed)):
                     event.synchronize()
                 self._free(spent)
             window, failure = Window(), None
@@ -171,10 +165,12 @@ class Pipeline:
         fetching.wait_stream(sampling)
         try:
             with torch.cuda.stream(fetching):
+                if len(self._windows) > 1:
+                    self._windows[-2].lend(claimed, fetching)
                 for ahead in claimed.values():
                     ahead.fetch()
         finally:  # what has been queued needs its memory, even after an error
-            window.fetched, window.ahead = _mark(fetching), claimed
+            window.fetched, window.ahead = mark(fetching), claimed
         return room
 
     def _is_calm(self, read: Read, ahead: rows_ahead.Ahead) -> bool:
@@ -203,9 +199,7 @@ class Pipeline:
         """Give up the rows fetched ahead, as another iteration now shares the window's memory."""
         with self._handing:
             for window in list(self._windows):
-                if window.ahead:
-                    window.wait()
-                    window.ahead = {}
+                window.shed()
 
     def _free(self, window: Window) -> None:
         self._windows.remove(window)

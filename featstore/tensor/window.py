@@ -1,8 +1,9 @@
 """One table's rows for a window of batches, fetched to the GPU before they are asked for.
 
 One batch is too sparse in a large table to fill the link. A window's rows are dense enough, and
-a row that several batches share crosses only once. What a window lacks, or holds from before a
-write, is read from the table instead: it changes how fast rows arrive, never which.
+a row that several batches share, or that the window before holds, crosses only once. What a window
+lacks, or holds from before a write, is read from the table instead: it changes how fast rows
+arrive, never which.
 """
 
 import math
@@ -95,6 +96,9 @@ class Ahead:
         """Take memory for the rows, unless there is too little to be of use."""
         raise NotImplementedError
 
+    def carry(self, earlier: object) -> None:
+        """Before `fetch`: queue the copy of those rows that an earlier window has fetched."""
+
     def fetch(self) -> None:
         """Queue the rows' copy on the current stream."""
         raise NotImplementedError
@@ -145,6 +149,19 @@ class _Folded(_Cached):
         self._memory = arena.take(count * self.table.row_bytes)
         self._window = cuda.WindowArgs(self._memory.data_ptr(), self._rows.index.data_ptr())
         return True
+
+    def carry(self, earlier: object) -> None:
+        if isinstance(earlier, _Folded) and earlier.table is self.table and earlier.is_current():
+            passes.Runner(self._device, 1).run(
+                "Carry",
+                len(self._ids),
+                rows=passes.ids_of(self._ids),
+                struck=self.table.shape[0],
+                row_bytes=self.table.row_bytes,
+                earlier=earlier._window,
+                to=self._memory.data_ptr(),
+                carried=self._gatherer.hit_counter(self._device.index) + 8,
+            )
 
     def fetch(self) -> None:
         if len(self._ids):

@@ -1,4 +1,5 @@
 // Runs the gather kernel's threads one after another on the CPU. CASES lists the row shapes.
+#include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <vector>
@@ -72,6 +73,11 @@ void check(const char* name, u64 table_offset, u64 out_offset) {
       right &= !memcmp(&wanted, reinterpret_cast<To*>(out) + positions[entry] * kWidth + column, sizeof(To));
     }
   }
+
+  // With nowhere to report it, a bad id is passed over.
+  memset(out, 0x77, Rows::kOutBytes);
+  run({reinterpret_cast<u64>(table), kRows, &*std::find(ids.begin(), ids.end(), kBad), 8, nullptr, 1, out});
+  for (i64 byte = 0; byte < Rows::kOutBytes; ++byte) right &= out[byte] == 0x77;
 
   // With no ids, as for staged rows, entry i reads row i.
   memset(out, 0x77, count * Rows::kOutBytes);

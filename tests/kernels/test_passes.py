@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from featstore.kernels.passes import Runner
+from featstore.kernels.passes import Runner, ids_of
 from featstore.tensor import hotness
 from featstore.tensor.window import Arena, RowSet
 
@@ -37,6 +37,28 @@ def test_a_row_set_lists_each_miss_once(device, room, cached):
     used = words[:, 0] != 0
     assert (words[:, 0] == hotness.index_of(expected)[:, 0]).all()
     assert (words[used] == hotness.index_of(expected)[used]).all()
+
+
+@pytest.mark.parametrize("row_bytes", [3, 20, 48])
+def test_a_row_set_takes_rows_from_an_earlier_one(device, row_bytes):
+    table = torch.randint(1, 256, (5000, row_bytes), dtype=torch.uint8)
+    held, wanted = torch.rand(5000) < 0.3, torch.arange(0, 5000, 3)
+    index = torch.from_numpy(hotness.index_of(held.numpy()).view(np.int32)).to(device)
+    earlier, rows = table[held].to(device), wanted.to(device, torch.int32)
+    out, carried = earlier.new_zeros(len(rows), row_bytes), torch.tensor(0, device=device)
+    Runner(device, 3).run(
+        "Carry",
+        len(rows),
+        rows=ids_of(rows),
+        struck=5000,
+        row_bytes=row_bytes,
+        earlier=(earlier.data_ptr(), index.data_ptr()),
+        to=out.data_ptr(),
+        carried=carried.data_ptr(),
+    )
+    assert torch.equal(out.cpu(), table[wanted] * held[wanted, None])
+    assert rows.tolist() == wanted.masked_fill(held[wanted], 5000).tolist()
+    assert carried == held[wanted].sum()
 
 
 def test_a_wrong_number_of_fields_is_refused():

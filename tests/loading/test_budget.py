@@ -107,14 +107,15 @@ def test_the_cache_holds_what_these_seeds_reach():
 
 
 @pytest.mark.gpu
-def test_a_window_moves_a_repeated_row_once(large):
+@pytest.mark.parametrize("window", [None, 1])  # within a window, and from one to the next
+def test_a_repeated_row_crosses_once(large, window):
     store, _ = large
     store.graph = None  # so that there is no cache
     batches = [fs.Batch([1])] + [fs.Batch(torch.arange(0, 100_000, 100))] * 99  # it replans
-    found = fs.fetch(store, batches, features="feat", gpu_memory="60MiB")
+    found = fs.fetch(store, batches, features="feat", gpu_memory="60MiB", window=window)
     next(found)
     (fetcher,) = store._cards.fetchers
     for batch in found:
         assert_rows(batch, store)
     stats = fetcher.stats()["feat"]
-    assert stats.rows == 99_001 and stats.host_bytes < 30_000 * 1024
+    assert stats.rows == 99_001 and 1000 * 1024 <= stats.host_bytes < 30_000 * 1024

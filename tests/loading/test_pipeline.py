@@ -120,14 +120,14 @@ def test_iterations_can_interleave(store, loader):
 
 
 def test_an_error_in_the_background_reaches_the_trainer(loader, monkeypatch):
-    def failing(self, turns, device, real=neighbor_loader._Nodes.sample):
+    def failing(self, turns, device, real=neighbor_loader.Nodes.sample):
         if any(turn.step == 5 for turn in turns):
             raise OSError("no more")
         return real(self, turns, device)
 
     made, count = loader(window=1), 0
     with monkeypatch.context() as patch, pytest.raises(OSError, match="no more"):
-        patch.setattr(neighbor_loader._Nodes, "sample", failing)
+        patch.setattr(neighbor_loader.Nodes, "sample", failing)
         for _ in made:
             count += 1
     assert count == made.state_dict()["batch"] == 5

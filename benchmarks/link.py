@@ -1,0 +1,42 @@
+"""How fast rows cross the link: in one contiguous copy, and while a loader fetches its windows."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import common
+import torch
+
+import featstore as fs
+from featstore.tensor import window
+
+
+def time_copy(pinned: torch.Tensor, repeats: int) -> dict[str, float]:
+    out, seconds = pinned.cuda(), []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        out.copy_(pinned)
+        seconds.append(time.perf_counter() - start)
+    return common.summarise(seconds, pinned.nbytes)
+
+
+def window_rates(loader: fs.NeighborLoader, epoch: Callable[[], Any]) -> dict[str, float]:
+    """GB/s of the bytes that an epoch reads from the host, over the time of its fetch kernels."""
+    spans, fetch, before = [], window._Folded.fetch, loader.stats()["feat"].host_bytes
+
+    def timed(ahead: Any) -> None:
+        spans.append([torch.cuda.Event(enable_timing=True) for _ in range(2)])
+        spans[-1][0].record()
+        fetch(ahead)
+        spans[-1][1].record()
+
+    with mock.patch.object(window._Folded, "fetch", timed):
+        epoch()
+    if not spans:
+        return {}
+    crossed = loader.stats()["feat"].host_bytes - before
+    return {
+        "window_gb_s": crossed / sum(start.elapsed_time(end) for start, end in spans) / 1e6,
+        "copy_gb_s": time_copy(torch.rand(1 << 26).pin_memory(), 9)["gb_s"],
+    }
