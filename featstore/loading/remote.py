@@ -105,7 +105,7 @@ class Ordered:
 
     def read(self, batch: int) -> torch.Tensor:
         ids, gatherer = self._lists[batch], self._gatherer
-        out = window.room(self.table, len(ids), self._device)
+        out = window.room(gatherer, len(ids), self._device)
         if ids.is_cpu:
             held = Rows(self._memory.data_ptr(), len(self.ids), *self._layout[2:])
             slots = torch.from_numpy(self.ids.searchsorted(ids.numpy().astype(self.ids.dtype)))

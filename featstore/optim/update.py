@@ -52,7 +52,8 @@ def _from_gpu(target: Target, sparse: Sparse, numbers: Numbers, threads: int) ->
     if threads < _LEAST_THREADS or not target.rule or len(rows) <= 2 * ahead * step:
         steps.run(target, rows, values, numbers, 0)
         return main.synchronize()
-    side, on_host = torch.cuda.Stream(device, priority=-1), rows.cpu()  # which waits for `values`
+    side, on_host = torch.cuda.Stream(device, priority=-1), rows.to("cpu", non_blocking=True)
+    side.wait_stream(main)  # so a piece that has arrived has its rows on the host too
     # Two buffers stay in the CPU's caches, and the host's memory is what limits both sides.
     buffers = torch.empty(
         (2, *values[:step].shape), dtype=values.dtype, device="cpu", pin_memory=True

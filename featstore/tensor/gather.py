@@ -35,6 +35,7 @@ class Gatherer:
         self._graph_memory: list[object] = []  # what the replays of captured calls use
         self.rows_ahead = 0  # read from the host into windows
         self.remote_bytes = 0  # of those, from other hosts
+        self.block_rows = 0  # that the memory of a loader's latest batch had room for
         self._hits = 0
         self._hit_counters: dict[int, torch.Tensor] = {}
 

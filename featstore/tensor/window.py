@@ -19,10 +19,9 @@ from featstore.runtime import gpu_memory
 from featstore.tensor import hotness
 from featstore.tensor.gather import Gatherer, Repeat
 from featstore.tensor.route import route_of
-from featstore.tensor.table import Table
 
-# Four blocks fill the link. Each keeps one of the GPU's processors from the model while it runs.
-FETCH = cuda.Plan(blocks=4, ascending=True)
+# Six blocks fill the link. Each keeps one of the GPU's processors from the model while it runs.
+FETCH = cuda.Plan(blocks=6, ascending=True)
 _ALIGNMENT = 256
 
 
@@ -127,7 +126,7 @@ class _Cached(Ahead):
     def read(self, batch: int) -> torch.Tensor:
         gatherer, device, ids = self._gatherer, self._device, self._addresses[batch]
         self._repeat = self._repeat or Repeat(gatherer, device.index, self._window)
-        out = room(self.table, ids.length, device)
+        out = room(gatherer, ids.length, device)
         if self._repeat.run(ids, out.data_ptr()):
             return out
         return gatherer.to_gpu(self._lists[batch], device, out.dtype, out, False, self._window)
@@ -200,15 +199,18 @@ class _Joined(Ahead):
         return self._parts[batch].clone()
 
 
-def room(table: Table, count: int, device: torch.device) -> torch.Tensor:
-    """For a batch's rows, in a block of a size that the next batch can use again."""
-    shape = (gpu_memory.reusable(count), *table.shape[1:])
-    return torch.empty(shape, dtype=table.dtype, device=device).resize_(count, *shape[1:])
+def room(gatherer: Gatherer, count: int, device: torch.device) -> torch.Tensor:
+    """For a batch's rows. The block's size seldom changes, as the allocator keeps some of each."""
+    if not count <= gatherer.block_rows <= count * 3 // 2:
+        gatherer.block_rows = gpu_memory.reusable(count + count // 16)
+    table = gatherer.table
+    block = torch.empty((gatherer.block_rows, *table.shape[1:]), dtype=table.dtype, device=device)
+    return block.resize_(count, *table.shape[1:])
 
 
 def gather(gatherer: Gatherer, ids: torch.Tensor, wait: bool) -> torch.Tensor:
     """A batch's rows, without a window."""
-    out = room(gatherer.table, ids.numel(), ids.device)
+    out = room(gatherer, ids.numel(), ids.device)
     return gatherer.to_gpu(ids, ids.device, out.dtype, out, wait)
 
 
