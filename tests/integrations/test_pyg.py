@@ -229,6 +229,25 @@ def test_loaders_share_a_store_and_follow_their_data(data, device, monkeypatch, 
         iter(first)
 
 
+def test_graphs_of_one_size_as_edge_index_objects(data):
+    other = copy.copy(data)
+    data.edge_index = geometric.EdgeIndex(data.edge_index)
+    other.edge_index = geometric.EdgeIndex(other.edge_index.flip(0))
+    other.group = geometric.Index(torch.arange(NODES) // 2)
+    loaders = [
+        pyg.NeighborLoader(own, [3], batch_size=NODES, device="cpu") for own in (data, other)
+    ]
+    for loader in loaders:
+        (batch,) = loader
+        assert (
+            batch.n_id[batch.edge_index].tolist() == loader.data.edge_index[:, batch.e_id].tolist()
+        )
+    assert batch.group.tolist() == (batch.n_id // 2).tolist()
+    other.edge_index[0, 0] += 1
+    with pytest.raises(ValueError, match="edge_index has changed"):
+        iter(loaders[1])
+
+
 def test_edges_that_are_sorted_give_the_same_batches(data):
     order = data.edge_index[1].argsort(stable=True)
     ordered = geometric.data.Data(data.x, data.edge_index[:, order], data.edge_attr[order], data.y)

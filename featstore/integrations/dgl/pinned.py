@@ -7,6 +7,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from featstore.runtime import devices
+from featstore.tensor import wrapper_tensors
 from featstore.tensor.unified import UnifiedTensor
 
 # A new view for each call would pin the bytes and measure them again. So tensors over the same
@@ -75,6 +76,7 @@ def _view_of(tensor: torch.Tensor, what: str) -> UnifiedTensor:
     if not isinstance(tensor, torch.Tensor):
         hint = "; index it instead" * isinstance(tensor, UnifiedTensor)
         raise TypeError(f"{what} must be a torch tensor, not {type(tensor).__name__}{hint}")
+    tensor = wrapper_tensors.unwrap(tensor)
     if not tensor.is_cpu:
         raise ValueError(f"{what} must be on the CPU, not on {tensor.device}")
     if tensor.layout != torch.strided or not tensor.is_contiguous():

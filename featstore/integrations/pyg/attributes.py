@@ -13,6 +13,7 @@ from featstore.graph.batch import Batch
 from featstore.integrations.pyg.source import Column, Source
 from featstore.loading.reads import EDGES, NODES, Read
 from featstore.runtime.messages import warn
+from featstore.tensor import wrapper_tensors
 
 
 class _Attribute(NamedTuple):
@@ -35,7 +36,8 @@ def _by_row(data: Any) -> Iterator[tuple[str, Any, str]]:
 def _is_table(value: Any, dim: int) -> bool:
     if isinstance(value, np.ndarray):
         return dim % value.ndim == 0 and value.dtype.kind in "biufc"
-    plain = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    plain = dense and not wrapper_tensors.is_wrapper(value)
     return plain and value.is_cpu and not value.requires_grad and dim % value.ndim == 0
 
 

@@ -13,7 +13,7 @@ from torch_geometric.data import Data, HeteroData
 from featstore.graph import checks, types
 from featstore.graph.graph import Graph
 from featstore.store.feature_store import FeatureStore
-from featstore.tensor import inputs
+from featstore.tensor import inputs, wrapper_tensors
 
 _CHUNK = 1 << 22
 _NARROWED_FROM = 1 << 23  # rows
@@ -21,7 +21,8 @@ _NARROWED_FROM = 1 << 23  # rows
 
 def _place(value: Any) -> tuple[Any, ...]:
     """Equal for tensors over the same bytes."""
-    if not isinstance(value, torch.Tensor) or value.layout != torch.strided:
+    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    if not dense or wrapper_tensors.is_wrapper(value):
         return (id(value),)
     return value.data_ptr(), value.device, value.shape, value.stride(), value.dtype
 
