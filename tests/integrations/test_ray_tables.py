@@ -14,7 +14,7 @@ ray = pytest.importorskip("ray")
 
 from ray.data import extensions  # noqa: E402
 
-from featstore.integrations.ray import from_dataset, records, tables  # noqa: E402
+from featstore.integrations.ray import from_dataset, records, tables, workers  # noqa: E402
 
 
 def build(blocks, wanted=None, id_column="id", count=None, **options):
@@ -199,3 +199,9 @@ def test_an_error_names_its_cause_and_leaves_the_store(blocks, options, message)
 def test_needs_a_dataset():
     with pytest.raises(TypeError, match="needs a Ray Dataset, not Table"):
         from_dataset(pa.table(GOOD), id_column="id")
+
+
+@pytest.mark.parametrize("tuning", [False, True])
+def test_outside_ray_train_no_device_is_given(monkeypatch, tuning):
+    monkeypatch.setattr("ray.tune.trainable.trainable_fn_utils._in_tune_session", lambda: tuning)
+    assert workers.device() is None

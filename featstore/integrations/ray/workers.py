@@ -12,7 +12,7 @@ def device() -> torch.device | None:
     """The one that Ray Train gave this worker, if it is one. A CPU worker sees all GPUs too."""
     try:
         ray.train.get_context()
-    except RuntimeError:
+    except (RuntimeError, DeprecationWarning):  # it raises the second in a trial of Ray Tune
         return None
     given: torch.device = ray.train.torch.get_device()
     return given
