@@ -1,4 +1,5 @@
 import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -46,6 +47,23 @@ def test_cupy_ids_written_late_on_cupys_stream(cupy):
             keep_gpu_busy()
         cupy.copyto(ids, wanted)
         assert np.array_equal((u.gather(ids, non_blocking=True) + 0).get(), x)
+
+
+def test_cupys_per_thread_stream(cupy):
+    x = np.random.rand(500, 12)
+    with cupy.cuda.Stream.ptds:
+        assert np.array_equal(fs.UnifiedTensor(x)[cupy.arange(500)].get(), x)
+
+
+def test_cupy_rows_outlive_their_stream(cupy):
+    x = np.random.rand(500, 12)
+    with cupy.cuda.Stream() as stream:
+        rows = fs.UnifiedTensor(x)[cupy.arange(500)]
+    alive = weakref.ref(stream)
+    del stream
+    gc.collect()
+    assert alive() is not None or torch.cuda.get_allocator_backend() == "native"
+    assert np.array_equal(rows.get(), x)
 
 
 def test_dlpack_to_cupy_is_in_place_in_order_and_keeps_the_memory(cupy):
