@@ -15,7 +15,6 @@ import torch
 from featstore.kernels import cuda, passes
 from featstore.kernels.rows import Rows
 from featstore.memory import stamps
-from featstore.runtime import gpu_memory
 from featstore.tensor import hotness
 from featstore.tensor.gather import Gatherer, Repeat
 from featstore.tensor.route import route_of
@@ -202,7 +201,7 @@ class _Joined(Ahead):
 def room(gatherer: Gatherer, count: int, device: torch.device) -> torch.Tensor:
     """For a batch's rows. The block's size seldom changes, as the allocator keeps some of each."""
     if not count <= gatherer.block_rows <= count * 3 // 2:
-        gatherer.block_rows = gpu_memory.reusable(count + count // 16)
+        gatherer.block_rows = count + count // 8
     table = gatherer.table
     block = torch.empty((gatherer.block_rows, *table.shape[1:]), dtype=table.dtype, device=device)
     return block.resize_(count, *table.shape[1:])
