@@ -36,7 +36,9 @@ def window_rates(loader: fs.NeighborLoader, epoch: Callable[[], Any]) -> dict[st
     if not spans:
         return {}
     crossed = loader.stats()["feat"].host_bytes - before
+    table = fs.FeatureStore().empty("copied", 1 << 26)  # on huge pages, as the loader's table is
+    common.fill(table.as_cuda())
     return {
         "window_gb_s": crossed / sum(start.elapsed_time(end) for start, end in spans) / 1e6,
-        "copy_gb_s": time_copy(torch.rand(1 << 26).pin_memory(), 9)["gb_s"],
+        "copy_gb_s": time_copy(table.host, 9)["gb_s"],
     }
