@@ -44,9 +44,8 @@ def train(worker: fs.Worker, store: fs.FeatureStore) -> float:
         cross_entropy(predict(batch), batch.labels["paper"]).backward()
         optimiser.step()
     batches = fs.NeighborLoader(store, {"paper": test_ids}, **options)
-    return sum(int((predict(b).argmax(1) == b.labels["paper"]).sum()) for b in batches) / len(
-        test_ids
-    )
+    right = sum(int((predict(b).argmax(1) == b.labels["paper"]).sum()) for b in batches)
+    return right / len(test_ids)
 
 
 if __name__ == "__main__":

@@ -1,29 +1,36 @@
 """The ``featstore`` command."""
 
 import argparse
-import importlib.metadata
 import os
 import sys
 from collections.abc import Sequence
 
+from featstore import __version__
 from featstore.cli import demo, doctor, importing, info, verify
 from featstore.distributed.launch import WorkerError
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def make_parser() -> argparse.ArgumentParser:
+    # No abbreviations: a script that used one would break when a later release adds a flag.
     parser = argparse.ArgumentParser(
-        prog="featstore", description="A multi-GPU feature store for graph neural networks."
+        prog="featstore",
+        description="A multi-GPU feature store for graph neural networks.",
+        allow_abbrev=False,
     )
-    parser.add_argument("--version", action="store_true", help="print the version and exit")
+    parser.add_argument(
+        "--version", action="version", version=f"featstore {__version__}", help="print the version"
+    )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
     modules = {"demo": demo, "doctor": doctor, "import": importing, "info": info, "verify": verify}
     for name, module in modules.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
-        module.configure(command)
+        text = module.__doc__
+        module.configure(commands.add_parser(name, help=text, description=text, allow_abbrev=False))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = make_parser()
     args = parser.parse_args(argv)
-    if args.version:
-        print(f"featstore {importlib.metadata.version('featstore')}")
-        return 0
     if "run" not in args:
         parser.error("choose a command")
     try:

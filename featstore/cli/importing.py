@@ -83,7 +83,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = {name: own for name, own in vars(args).items() if own is not None}
-    del options["run"], options["version"]
+    del options["run"]
     if len(dict(args.tables or ())) < len(args.tables or ()):
         raise ValueError("two tables have one name")
     for name in options.keys() & {"tables", "fill"}:

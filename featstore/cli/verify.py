@@ -9,7 +9,7 @@ from featstore.store import opening
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("store", type=Path, metavar="STORE")
+    parser.add_argument("store", type=Path, metavar="STORE", help="its folder")
     parser.set_defaults(run=run)
 
 

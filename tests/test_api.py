@@ -1,0 +1,152 @@
+"""Pins the public interface in api.txt, and keeps docs/api.md in step with the docstrings.
+
+After a change that is meant, ``python -m tests.test_api`` rewrites both.
+"""
+
+import difflib
+import importlib
+import inspect
+import re
+
+import pytest
+
+from featstore.cli import main
+from tests import interface
+from tests.support import ROOT
+
+# The sections of the reference: a title, the pages that explain it, a package and its names.
+SECTIONS = [
+    ("Tables", "tables", "featstore", "FeatureStore UnifiedTensor Stats"),
+    ("Stores on disk", "stores importing", "featstore", "open import_data IdMap Transforms"),
+    ("Graphs", "graphs", "featstore", "Graph NeighborSampler Batch Block"),
+    ("Loaders", "loaders", "featstore", "NeighborLoader LinkLoader fetch"),
+    ("Workers", "workers", "featstore", "launch Worker WorkerError share"),
+    ("GPU memory", "gpu-memory", "featstore", "memory_info MemoryInfo trace"),
+    ("RMM", "gpu-memory", "featstore.memory", None),
+    ("Warnings", "troubleshooting", "featstore", "FeatstoreWarning"),
+    ("Embeddings and inference", "embeddings", "featstore.nn", None),
+    ("Optimisers", "embeddings", "featstore.optim", None),
+    ("PyG", "pyg", "featstore.integrations.pyg", None),
+    ("DGL", "dgl", "featstore.integrations.dgl", None),
+    ("Ray", "ray", "featstore.integrations.ray", None),
+]
+OPENING = """\
+<!-- Made from the docstrings by `python -m tests.test_api`. -->
+# API reference
+
+These names are public, and later releases keep them. All others are private, with or without an
+underscore. `help(name)` describes the arguments, and each section links to the page that explains
+them. `x` stands for an instance."""
+COMMANDS = """\
+It also runs as `python -m featstore`, and each command has `--help`. See
+[importing.md](importing.md), [stores.md](stores.md#checking) and
+[troubleshooting.md](troubleshooting.md#doctor-and-demo)."""
+
+
+def pinned():
+    lines, homes = [], {}
+    for package in interface.PACKAGES:
+        for name, entry in sorted(interface.exported(package).items()):
+            if (home := homes.setdefault(entry, package)) != package:
+                lines += ["", f"alias {package}.{name} of {home}.{name}"]
+                continue
+            bases = "".join(f" < {base}" for base in entry.bases)
+            lines += ["", f"{entry.kind} {package}.{name}{entry.signature or ''}{bases}"]
+            for own in sorted(entry.members, key=lambda own: own.name):
+                lines.append(f"    {own.kind} {name}.{own.name}{own.signature or ''}")
+    for command, parser in interface.commands().items():
+        lines += ["", f"command {command}"]
+        for typed, action in interface.flags(parser).items():
+            has_default = action.nargs != 0 and action.default is not None
+            notes = " (required)" * action.required + f" (default {action.default})" * has_default
+            lines.append(f"    {typed}{notes}")
+    return "\n".join(lines[1:]) + "\n"
+
+
+def describe(entry, package, owners):
+    """`owners` has the class under which each member was first described."""
+    title = f"{package}.{entry.name}"
+    lines = [f"`{'class ' * (entry.kind == 'class')}{title}{entry.signature or ''}`", ""]
+    lines.append(entry.summary)
+    rows, others = [], {}
+    for own in entry.members:
+        prefix = f"{entry.name}." * (own.kind in ("classmethod", "staticmethod"))
+        shown = interface.OPERATORS.get(own.name, prefix + own.name + (own.signature or ""))
+        if not own.summary:
+            others.setdefault("It has", []).append(f"`{shown}`")
+        elif (owner := owners.setdefault(own, title)) != title:
+            others.setdefault(f"As in `{owner}`:", []).append(f"`{shown}`")
+        else:
+            rows.append(f"| `{shown}` | {own.summary} |")
+    if rows:
+        lines += ["", "| Member | Meaning |", "|---|---|", *rows]
+    for words, names in others.items():
+        lines += ["", f"{words} {', '.join(names)}."]
+    return lines
+
+
+def reference():
+    lines, homes, owners = [OPENING], {}, {}
+    for title, pages, package, names in SECTIONS:
+        entries = interface.exported(package)
+        links = " and ".join(f"[{page}.md]({page}.md)" for page in pages.split())
+        lines += ["", f"## {title}", "", f"See {links}."]
+        for name in names.split() if names else entries:
+            lines += ["", f"### {name}", ""]
+            if (home := homes.setdefault(entries[name], package)) != package:
+                lines.append(f"`{package}.{name}` is `{home}.{name}`.")
+            else:
+                lines += describe(entries[name], package, owners)
+    lines += ["", "## The command line", "", COMMANDS]
+    for command, parser in interface.commands().items():
+        flags = interface.flags(parser).items()
+        usage = [command, *(typed if own.required else f"[{typed}]" for typed, own in flags)]
+        lines += ["", f"### {command}", "", f"`{' '.join(usage)}`", "", parser.description]
+    return "\n".join(lines).replace("``", "`") + "\n"
+
+
+FILES = {"tests/api.txt": pinned, "docs/api.md": reference}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_file_matches_the_code(name):
+    stored, found = (ROOT / name).read_text().splitlines(), FILES[name]().splitlines()
+    if diff := "\n".join(difflib.unified_diff(stored, found, name, "the code", n=1, lineterm="")):
+        pytest.fail(f"{diff}\n\nIf that is meant, run `python -m tests.test_api`.", pytrace=False)
+
+
+def test_reference_has_every_name():
+    for package in interface.PACKAGES:
+        entries = interface.exported(package)
+        listed = [
+            name
+            for _, _, own, names in SECTIONS
+            if own == package
+            for name in (names.split() if names else entries)
+        ]
+        assert sorted(listed) == sorted(entries)
+        assert [name for name, entry in entries.items() if not entry.summary] == []
+
+
+@pytest.mark.parametrize("package", [p for p in interface.PACKAGES if "integrations" not in p])
+def test_source_is_read_as_python_runs_it(package):
+    module = importlib.import_module(package)
+    for name, entry in interface.exported(package).items():
+        real = getattr(module, name)
+        if entry.signature:
+            read = re.findall(r"[(\s]\**([a-z]\w*)", entry.signature)
+            assert read == list(inspect.signature(real).parameters), name
+        ours = [c for c in getattr(real, "__mro__", ()) if c.__module__.startswith("featstore.")]
+        public = {member for own in ours for member in vars(own) if not member.startswith("_")}
+        assert public <= {own.name for own in entry.members}, name
+
+
+def test_only_whole_flags_are_taken(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["info", "any.fs", "--js"])
+    assert "unrecognized arguments: --js" in capsys.readouterr().err
+
+
+if __name__ == "__main__":
+    for name, make in FILES.items():
+        (ROOT / name).write_text(make())
