@@ -141,10 +141,19 @@ def test_source_is_read_as_python_runs_it(package):
         assert public <= {own.name for own in entry.members}, name
 
 
-def test_only_whole_flags_are_taken(capsys):
+@pytest.mark.parametrize(
+    ("typed", "message"),
+    [
+        ("info any.fs --js", "unrecognized arguments: --js"),  # a prefix is no flag
+        ("", "choose a command: demo, doctor"),
+        ("import any.npz", "required: -o/--out"),
+    ],
+)
+def test_a_mistyped_command_gets_a_short_answer(capsys, typed, message):
     with pytest.raises(SystemExit, match="2"):
-        main(["info", "any.fs", "--js"])
-    assert "unrecognized arguments: --js" in capsys.readouterr().err
+        main(typed.split())
+    answer = capsys.readouterr().err
+    assert message in answer and len(answer.splitlines()) <= 3
 
 
 if __name__ == "__main__":

@@ -50,7 +50,8 @@ def test_guide_trains_a_model(tmp_path, monkeypatch):
     users, follows = ["id,age,spent,plan,split"], ["source,target"]
     for i, name in enumerate(names):
         age = "" if name == "bob" else draw.randrange(18, 80)
-        known = "," if name == "cy" else f"{('pro', 'free')[i % 2]},{('train', 'test')[i > 1500]}"
+        split = ("train", "train", "valid", "test")[i // 500]
+        known = "," if name == "cy" else f"{('pro', 'free')[i % 2]},{split}"
         users.append(f"{name},{age},{draw.gauss(50 - 10 * (i % 2), 10):.1f},{known}")
         follows += [f"{name},{other}" for other in draw.sample(names[i % 2 :: 2], 5)]
     (tmp_path / "users.csv").write_text("\n".join(users))

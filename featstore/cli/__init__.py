@@ -9,6 +9,8 @@ from featstore import __version__
 from featstore.cli import demo, doctor, importing, info, verify
 from featstore.distributed.launch import WorkerError
 
+_COMMANDS = {"demo": demo, "doctor": doctor, "import": importing, "info": info, "verify": verify}
+
 
 def make_parser() -> argparse.ArgumentParser:
     # No abbreviations: a script that used one would break when a later release adds a flag.
@@ -21,8 +23,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--version", action="version", version=f"featstore {__version__}", help="print the version"
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    modules = {"demo": demo, "doctor": doctor, "import": importing, "info": info, "verify": verify}
-    for name, module in modules.items():
+    for name, module in _COMMANDS.items():
         text = module.__doc__
         module.configure(commands.add_parser(name, help=text, description=text, allow_abbrev=False))
     return parser
@@ -32,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = make_parser()
     args = parser.parse_args(argv)
     if "run" not in args:
-        parser.error("choose a command")
+        parser.error(f"choose a command: {', '.join(_COMMANDS)}")
     try:
         return int(args.run(args))
     except BrokenPipeError:  # as into `head`

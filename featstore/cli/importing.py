@@ -33,8 +33,13 @@ def _fill(text: str) -> tuple[str | None, float | str]:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     columns: Any = {"type": _names, "action": "extend", "metavar": "COLUMNS"}
+    parser.usage = (
+        "%(prog)s SOURCE -o OUT [options]\n"
+        "       %(prog)s --nodes FILE --edges FILE -o OUT [options]"
+    )
     add = parser.add_argument
-    add("source", nargs="?", metavar="SOURCE", help="OGB, MAG240M, IGB, GraphBolt, PyG, torch, npz")
+    layouts = "OGB, MAG240M, IGB, GraphBolt, PyG, torch, npz or safetensors"
+    add("source", nargs="?", metavar="SOURCE", help=f"a dataset's folder or file: {layouts}")
     add("-o", "--out", required=True, help="the store's folder: new, empty, or a store to replace")
     add("--undirected", action=_EITHER, help="add reverse edges; default: where OGB's reader does")
     add("--storage", choices=list(STORED_DTYPES), help="keep features compact")
