@@ -10,6 +10,7 @@ import re
 
 import pytest
 
+import featstore as fs
 from featstore.cli import main
 from tests import interface
 from tests.support import ROOT
@@ -154,6 +155,15 @@ def test_a_mistyped_command_gets_a_short_answer(capsys, typed, message):
         main(typed.split())
     answer = capsys.readouterr().err
     assert message in answer and len(answer.splitlines()) <= 3
+
+
+def test_import_has_the_options_of_import_data(tmp_path):
+    flags = interface.flags(interface.commands()["featstore import"]).values()
+    assert {own.dest for own in flags} == set(inspect.signature(fs.import_data).parameters)
+    (nodes := tmp_path / "n.csv").write_text("id,y,split\n1,2.5,3\n2,3,4\n")
+    out = tmp_path / "a.fs"
+    assert main(["import", f"--nodes={nodes}", f"--out={out}", "--no-label", "--no-split"]) == 0
+    assert {key: u[:].tolist() for key, u in fs.open(out).items()} == {"feat": [[2.5, 3], [3, 4]]}
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from featstore.importers.api import import_data
 from featstore.tensor.table import STORED_DTYPES
 
 _EITHER = argparse.BooleanOptionalAction
+_OFF: Any = {"action": "store_const", "const": False}
 
 
 def _names(text: str) -> list[str]:
@@ -57,8 +58,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--edges", metavar="FILE", help="a row for each edge")
     add("--table", action="append", dest="tables", help="another table", **_pair("=", "NAME=FILE"))
     add("--id", metavar="COLUMN", help="default: the column id, or the first if it is distinct")
-    add("--no-id", dest="id", action="store_const", const=False, help="number the nodes by row")
+    add("--no-id", dest="id", help="number the nodes by row", **_OFF)
     add("--label", metavar="COLUMN", help="default: the column label, class, y or target")
+    add("--no-label", dest="label", help="take no column for labels", **_OFF)
+    add("--no-split", dest="split", help="take no column for the split", **_OFF)
     add("--ends", help="default: by name, or the first two", **_pair(",", "SOURCE,DESTINATION"))
     add("--edge-features", help="to keep as edge_feat", **columns)
     add("--like", metavar="OLD", help="keep this store's rows, transforms and options")
