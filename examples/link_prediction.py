@@ -16,9 +16,9 @@ def train(worker: fs.Worker, store: fs.FeatureStore, held_out: torch.Tensor) -> 
         sources, targets = model(batch["feat"], batch.blocks)[batch.pairs]
         return (sources * targets).sum(1)
 
-    # Without exclude_targets, the model could read the answer from the sampled edges.
+    # Without exclude_pairs, the model could read the answer from the sampled edges.
     edges = store["edges"][:, :20_000]
-    for batch in fs.LinkLoader(store, edges, shuffle=True, exclude_targets=True, **options):
+    for batch in fs.LinkLoader(store, edges, shuffle=True, exclude_pairs=True, **options):
         optimiser.zero_grad()
         binary_cross_entropy_with_logits(score(batch), batch.labels).backward()
         optimiser.step()

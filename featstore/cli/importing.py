@@ -73,7 +73,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--features", help="default: all columns of numbers, but for ids", **columns)
     add("--fill", type=_fill, action="append", metavar="[COLUMN=]VALUE", help="a number, or mean")
     add("--log", help="take sign(x) log(1 + |x|); all for every feature", **columns)
-    add("--standardize", "--standardise", help="to mean 0 and variance 1; or all", **columns)
+    add("--standardize", help="to mean 0 and variance 1; or all", **columns)
     add("--categorical", help="encode in the table categories; 0 is rare or unseen", **columns)
     add("--min-count", type=int, metavar="N", help="a category with fewer rows is rare")
     add("--count", help="add the feature COLUMN_count: the size of a row's category", **columns)

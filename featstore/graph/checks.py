@@ -69,6 +69,9 @@ def in_range(ids: Array, count: int, noun: str, kind: types.NodeType, where: str
 def seeds(values: Any, count: int, kind: types.NodeType) -> npt.NDArray[np.int64]:
     """A copy of node ids, or of those that a mask selects."""
     what = f"the seeds{types.of(kind)}"
+    if values is None or isinstance(values, str):
+        hint = f"; for that table, pass store[{values!r}]" if values else ""
+        raise TypeError(f"{what} must be node ids or a mask, not {values!r}{hint}")
     array = on_host(values)
     if array.ndim != 1:
         raise ValueError(f"{what} must be one-dimensional, not of shape {array.shape}")

@@ -137,15 +137,15 @@ class LinkLoader(loader.Loader):
             destination. These are not checked against the graph.
         labels: A label for each given pair, or a dict of those, or the name of such a table; read
             once, now. By default 1.0. Negatives get 0.
-        exclude_targets: Drop from a batch every sampled edge that joins the nodes of one of its
+        exclude_pairs: Drop from a batch every sampled edge that joins the nodes of one of its
             positive pairs, in either direction.
-        reverse_types: For `exclude_targets`, a dict from an edge type to the one that has its
+        reverse_types: For `exclude_pairs`, a dict from an edge type to the one that has its
             reverses. It is not needed if their relations differ only by ``"rev_"``.
 
     Example:
         >>> store, edges = FeatureStore(), torch.tensor([[0, 1, 2], [1, 2, 3]])
         >>> store.graph = Graph.from_edge_index(edges, undirected=True)
-        >>> batch = next(iter(LinkLoader(store, edges, [2], batch_size=2, exclude_targets=True)))
+        >>> batch = next(iter(LinkLoader(store, edges, [2], batch_size=2, exclude_pairs=True)))
         >>> batch.node_ids[batch.pairs[:, :2]].tolist(), batch.labels.tolist()
         ([[0, 1], [1, 2]], [1.0, 1.0, 0.0, 0.0])
     """
@@ -159,7 +159,7 @@ class LinkLoader(loader.Loader):
         *,
         negatives: int = 1,
         labels: Any = None,
-        exclude_targets: bool = False,
+        exclude_pairs: bool = False,
         reverse_types: Mapping[Any, Any] | None = None,
         shuffle: bool = False,
         seed: int = 0,
@@ -181,16 +181,16 @@ class LinkLoader(loader.Loader):
         pairs = read_pairs(graph, edges)
         marks = read_labels(loader.by_edge_type(store, labels), pairs)
         reverses = _read_reverses(graph, pairs, reverse_types)
+        if reverses and not exclude_pairs:
+            raise ValueError("reverse_types has no effect without exclude_pairs=True")
         links = {
-            kind: Links(
-                own, marks.get(kind), _hiding(graph, kind, reverses) * bool(exclude_targets)
-            )
+            kind: Links(own, marks.get(kind), _hiding(graph, kind, reverses) * bool(exclude_pairs))
             for kind, own in pairs.items()
         }
-        for kind in pairs if exclude_targets else ():
+        for kind in pairs if exclude_pairs else ():
             if not links[kind].hidden_in:
                 warn(
-                    f"exclude_targets has nothing to leave out: the graph has neither {kind!r} nor "
+                    f"exclude_pairs has nothing to leave out: the graph has neither {kind!r} nor "
                     f"its reverse, only {list(graph._edges)}"
                 )
         count = sum(own.shape[1] for own in pairs.values())

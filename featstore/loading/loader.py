@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
+from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
@@ -191,6 +192,16 @@ class Loader:
         _check_tables(store, reads, seeding.bounds)
         self._seeding, self._schedule = seeding, seeding.schedule
         self._fetcher = Fetcher(store, reads, device, gpu_memory, window, seeding.measure, pooled)
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        reduction.register(cls, lambda loader: (object.__new__, (type(loader),), vars(loader)))
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a loader travels only through multiprocessing and featstore.launch, as a pickle would "
+            "copy its whole store. To keep its place, save its state_dict()."
+        )
 
     def __len__(self) -> int:
         """The number of batches that this rank gets in a whole epoch."""

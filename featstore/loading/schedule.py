@@ -147,7 +147,8 @@ class Schedule:
         }
 
     def state(self) -> dict[str, Any]:
-        return {**vars(self._progress), **self._settings()}
+        """Users store this, so `restore` must give any key that is added here a default."""
+        return {"epoch": self._progress.epoch, "batch": self._progress.batch, **self._settings()}
 
     def restore(self, state: Mapping[str, Any]) -> None:
         own = self._settings()

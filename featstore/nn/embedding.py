@@ -12,6 +12,8 @@ from featstore.runtime.messages import warn
 from featstore.tensor import inputs, keys, trained
 from featstore.tensor.unified import UnifiedTensor
 
+_LOCAL = ("_gradients", "_optimisers", "_warned")  # left out of pickles
+
 
 class Embedding(torch.nn.Module):
     """Looks up rows of a float32 table in host memory, which `featstore.optim` trains in place.
@@ -36,7 +38,7 @@ class Embedding(torch.nn.Module):
         super().__init__()
         view = table if isinstance(table, UnifiedTensor) else UnifiedTensor(table)
         _check(view)
-        self.table = UnifiedTensor._of(view._open(), view._binding, view.cpu_threads)  # uncached
+        self._view = UnifiedTensor._of(view._open(), view._binding, view.cpu_threads)  # uncached
         self._learns, self._dtype = True, torch.float32
         self._start()
 
@@ -45,6 +47,11 @@ class Embedding(torch.nn.Module):
         self._optimisers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._warned = False
         self.requires_grad_(self._learns)
+
+    @property
+    def table(self) -> UnifiedTensor:
+        """An uncached view of the table. Its `cpu_threads` also limits an optimiser's threads."""
+        return self._view
 
     @property
     def weight(self) -> torch.Tensor:
@@ -89,7 +96,7 @@ class Embedding(torch.nn.Module):
         moved = fn(torch.empty(0, dtype=self._dtype, device=device))
         self._dtype = moved.dtype
         if moved.device != device:
-            self.table = self.table.to(moved.device)
+            self._view = self._view.to(moved.device)
         return self
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -115,7 +122,7 @@ class Embedding(torch.nn.Module):
             self.table[:] = state_dict[name]
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_gradients": [], "_optimisers": None}
+        return {name: value for name, value in vars(self).items() if name not in _LOCAL}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)  # type: ignore[no-untyped-call]

@@ -44,7 +44,7 @@ def infer_layerwise(
     edge_feature: Any = None,
     budget: budgets.Budget = "auto",
     device: devices.DeviceLike | None = None,
-    shard: bool = True,
+    collective: bool = True,
     progress: bool = True,
 ) -> Any:
     """Run each layer over all of `store.graph`, in chunks, into a new table in host memory.
@@ -59,7 +59,7 @@ def infer_layerwise(
         edge_feature: The key of a table whose rows for the block's edges are a third argument.
         budget: The memory on `device` for one chunk.
         device: Where the layers are. None means the current GPU, or the CPU where there is none.
-        shard: Divide the nodes among the ranks on each host, which must all make this call.
+        collective: All ranks make this call, and those of each host divide the nodes.
         progress: Show a progress bar, on rank 0.
 
     Returns:
@@ -75,7 +75,7 @@ def infer_layerwise(
         >>> infer_layerwise([total, total], store, "feat", progress=False)[:].tolist()
         [[1.0], [12.0], [431.0]]
     """
-    ranks = None if not shard or groups.is_alone(_ACTION) else hosts.neighbours()
+    ranks = None if not collective or groups.is_alone(_ACTION) else hosts.neighbours()
     run = _Run(ranks, progress)
     with run.together():
         if not (steps := list(layers)) or not all(map(callable, steps)):

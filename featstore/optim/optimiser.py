@@ -39,7 +39,8 @@ class Optimiser(torch.optim.Optimizer):
         self._size = _ranks()
         if isinstance(embeddings, Embedding) or not isinstance(embeddings, Iterable):
             raise TypeError(f"an optimiser takes a list of Embeddings, not {embeddings!r}")
-        given = list(embeddings)
+        if not (given := list(embeddings)):
+            raise ValueError("an optimiser takes a list of Embeddings, and not their parameters()")
         grouped = all(isinstance(own, dict) for own in given)
         super().__init__(given if grouped else [{"params": given}], defaults)
 

@@ -26,7 +26,7 @@ def files(tmp_path, monkeypatch):
 def test_import_then_info(capsys):
     command = """import -o a.fs --nodes n.csv --label kind --edges e.txt --undirected
         --storage float16 --fill 0 --fill age=mean --log spent --categorical town --min-count 2
-        --count town --sum spent:town --standardise town_count --memory 64MiB --table v=t.csv"""
+        --count town --sum spent:town --standardize town_count --memory 64MiB --table v=t.csv"""
     assert main(shlex.split(command)) == 0
     report = capsys.readouterr().out
     assert "3 nodes, with the ids in the column 'id'" in report and "Left out:\n  nothing" in report

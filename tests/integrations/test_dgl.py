@@ -180,7 +180,7 @@ def test_a_link_batch_keeps_its_labels_and_leaves_out_its_targets():
     graph = make_graph(False)
     pairs = torch.stack(graph.edges())[:, :5]
     store = adapters.from_graph(graph)
-    (batch,) = fs.LinkLoader(store, pairs, [-1], 5, exclude_targets=True, device="cpu")
+    (batch,) = fs.LinkLoader(store, pairs, [-1], 5, exclude_pairs=True, device="cpu")
     (block,) = batch.to_dgl()
     assert list(block.dstdata) == [dgl.NID] and not block.edata
     assert_same(torch.stack(block.edges()), batch.edge_index)

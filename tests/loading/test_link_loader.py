@@ -54,7 +54,7 @@ def test_targets_and_their_reverses_are_left_out_and_nothing_else(store, device)
     edges = store["ends"][:].T
     store.graph = fs.Graph.from_edge_index(edges, 2000, undirected=True)
     with_targets, without = (
-        fs.LinkLoader(store, edges[:, :200], [-1], 16, exclude_targets=hides, device=device)
+        fs.LinkLoader(store, edges[:, :200], [-1], 16, exclude_pairs=hides, device=device)
         for hides in (False, True)
     )
     for whole, batch in zip(with_targets, without, strict=True):
@@ -76,8 +76,11 @@ def test_typed_targets_are_left_out_at_every_hop(device, reverse, told):
     store.graph = fs.Graph.from_edge_index(edges)
     given = {WRITES: edges[WRITES][:, :40], CITES: edges[CITES][:, :9]}
     options = {"reverse_types": told, "shuffle": True}
+    if told:
+        with pytest.raises(ValueError, match="no effect without exclude_pairs"):
+            fs.LinkLoader(store, given, [1], 10, **options)
     for batch in fs.LinkLoader(
-        store, given, [-1, -1], 10, exclude_targets=True, device=device, **options
+        store, given, [-1, -1], 10, exclude_pairs=True, device=device, **options
     ):
 
         def named(kind, local, nodes=batch.node_ids):
@@ -94,7 +97,7 @@ def test_typed_targets_are_left_out_at_every_hop(device, reverse, told):
 def test_a_misspelt_relation_is_noticed():
     with pytest.warns(fs.FeatstoreWarning, match="nothing to leave out"):
         edges = {("author", "wirtes", "paper"): [[0], [1]]}
-        fs.LinkLoader(typed_store()[0], edges, [1], 1, exclude_targets=True)
+        fs.LinkLoader(typed_store()[0], edges, [1], 1, exclude_pairs=True)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What batches hold."""
 
 import pickle
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -92,10 +93,17 @@ def test_weights_by_name(store, loader):
     assert len(drawn) and (drawn % 2).all()
 
 
-def test_a_loader_pickles_with_its_place(loader):
+def test_a_loader_travels_with_its_place_and_is_not_stored(loader):
     first = loader()
     list(first)
-    assert_same_batches(pickle.loads(pickle.dumps(first)), first)
+    assert_same_batches(pickle.loads(ForkingPickler.dumps(first)), first)
+    with pytest.raises(TypeError, match="save its state_dict"):
+        pickle.dumps(first)
+
+
+def test_seeds_by_name_are_refused_with_the_remedy(loader):
+    with pytest.raises(TypeError, match=r"pass store\['train_ids'\]"):
+        loader(seeds="train_ids")
 
 
 def test_inference_mode_leaves_nothing_that_training_cannot_use(store, loader):

@@ -160,7 +160,7 @@ def divided(worker, store):
         return total(rows, block)
 
     found = infer([layer, layer], store, store["count"], budget=100_000 * (1 + worker.rank))
-    alone = infer([total, total], store, "count", shard=False) if worker.rank else found
+    alone = infer([total, total], store, "count", collective=False) if worker.rank else found
     with pytest.raises(RuntimeError if worker.rank else MemoryError, match="node 0 has"):
         infer([total], store, "count", budget="auto" if worker.rank else "1KB")
     return found[:], alone[:], sum(sizes) - 2

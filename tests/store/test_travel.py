@@ -169,6 +169,30 @@ def test_version_1_pickle_of_a_graph_opens():
     assert batch[("b", "rev_r", "a"), "w"].tolist() == [10, 30]
 
 
+def test_version_1_pickles_of_a_training_run_open():
+    """Nor this one."""
+    kept = pickle.loads((ROOT / "tests/data/version1-training.pickle").read_bytes())
+    batch, block, sampler = kept["batch"].to("cpu"), kept["block"], kept["sampler"]
+    assert batch.node_ids.tolist() == [0, 1, 2, 3] and batch.labels.tolist() == [0]
+    assert batch["feat"].tolist() == [0, 1, 2, 3] and batch.edge_ids.tolist() == [0, 1, 2]
+    for own in (block, batch.blocks[1]):
+        assert (own.edge_index.tolist(), own.indptr.tolist()) == ([[1, 2], [0, 0]], [0, 2])
+    assert sampler.sample([0], 3).edge_ids.tolist() == [1, 1]  # edge 0 has no weight
+    assert kept["stats"].rows == 4 and kept["worker"].rank == 1 and kept["memory"].total == 2
+
+    loader = fs.NeighborLoader(kept["store"], range(4), [1], 1, shuffle=True, seed=5)
+    loader.load_state_dict(kept["loader"])
+    assert [own.node_ids.tolist() for own in loader] == kept["batches to come"] != []
+
+    embedding = kept["model"][0].cpu()
+    assert_same(embedding.weight, kept["weights"]["0.weight"])
+    optimiser = fs.optim.Adam([embedding])
+    optimiser.load_state_dict(kept["optimiser"])
+    embedding(torch.tensor([1])).sum().backward()
+    optimiser.step()
+    assert embedding.weight.view(-1).tolist() == pytest.approx([0, -1], abs=1e-5)
+
+
 def test_newer_or_damaged_pickles_are_refused():
     with pytest.raises(ValueError, match="version 99.*upgrade"):
         table._load(99, "anything")
