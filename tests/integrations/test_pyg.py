@@ -239,10 +239,8 @@ def test_graphs_of_one_size_as_edge_index_objects(data):
     ]
     for loader in loaders:
         (batch,) = loader
-        assert (
-            batch.n_id[batch.edge_index].tolist() == loader.data.edge_index[:, batch.e_id].tolist()
-        )
-    assert batch.group.tolist() == (batch.n_id // 2).tolist()
+        assert_same(batch.n_id[batch.edge_index], loader.data.edge_index.as_tensor()[:, batch.e_id])
+    assert_same(batch.group.as_tensor(), batch.n_id // 2)
     other.edge_index[0, 0] += 1
     with pytest.raises(ValueError, match="edge_index has changed"):
         iter(loaders[1])
