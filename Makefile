@@ -8,7 +8,7 @@ JOBS ?= auto
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 
-.PHONY: demo test test-dgl lint sanitize clean
+.PHONY: demo test test-dgl lint sanitize sanitize-cpu sanitize-address sanitize-thread fuzz clean
 
 demo: $(VENV)/.featstore
 	$(BIN)/featstore demo $(ARGS)
@@ -49,6 +49,39 @@ sanitize: $(VENV)/.tools
 	$(SANITIZE) --tool memcheck $(BIN)/python -m pytest -qn 4 -m gpu tests/optim -k 'same_bits or 100_steps'
 	$(SANITIZE) --tool racecheck $(BIN)/python -m pytest -qm gpu $(SAMPLING) -k tiles
 	$(SANITIZE) --tool racecheck $(BIN)/python -m pytest -qm gpu tests/tensor -k 'paths_agree and ordered'
+
+# A copy of the tree gets a library that is built with the sanitizer, whose runtime Python preloads.
+# The C++ runtime must be loaded as early, or the sanitizer cannot follow exceptions.
+FLAGS_address = -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -fno-wrapv
+FLAGS_thread = -fsanitize=thread
+RUNTIME_address = libasan.so
+RUNTIME_thread = libtsan.so
+NATIVE = tests/fuzz tests/graph tests/kernels/test_passes.py tests/tensor/test_read.py \
+	tests/tensor/test_write.py tests/tensor/test_storage.py tests/loading/test_link_loader.py
+# These start processes, or measure memory.
+NOT_NATIVE = workers or half_again or streams or beyond_four_gib or test_imports
+
+sanitize-cpu: sanitize-address sanitize-thread
+
+sanitize-address sanitize-thread: sanitize-%: $(VENV)/.tools
+	rm -rf build/$*
+	mkdir -p build/$*
+	cp -r featstore csrc tests setup.py pyproject.toml README.md build/$*
+	cd build/$* && CFLAGS='$(FLAGS_$*)' CXXFLAGS='$(FLAGS_$*)' LDFLAGS='$(FLAGS_$*)' \
+		$(abspath $(BIN))/python setup.py -q build_ext --inplace --debug --force
+	cd build/$* && PYTHONPATH=$$PWD PYTHONMALLOC=malloc OMP_NUM_THREADS=1 \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+		TSAN_OPTIONS='halt_on_error=1 allocator_may_return_null=1 suppressions=tests/fuzz/races.txt' \
+		LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME_$*)) $$($(CXX) -print-file-name=libstdc++.so)" \
+		$(abspath $(BIN))/python -m pytest -q --capture=sys -p tests.fuzz.sanitized -m 'not gpu' \
+		-k 'not ($(NOT_NATIVE))' $(NATIVE) $(ARGS)
+
+# ROUNDS times the cases that `make test` tries. Each SEED gives other cases.
+ROUNDS ?= 100
+SEED ?= 1
+
+fuzz: $(VENV)/.tools
+	FUZZ_ROUNDS=$(ROUNDS) FUZZ_SEED=$(SEED) $(BIN)/python -m pytest -n $(JOBS) --timeout 0 tests/fuzz $(ARGS)
 
 clean:
 	rm -rf build dist *.egg-info featstore/kernels/*.so $(VENV)/.featstore

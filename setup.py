@@ -18,6 +18,8 @@ class BuildLibrary(build_ext):
         return str(Path(*fullname.split("."))) + ".so"
 
     def run(self) -> None:
+        for extension in self.extensions:
+            extension.extra_compile_args.append("-g" if self.debug else "-g0")
         super().run()
         # Python started in the checkout imports the checkout, even after `pip install .`.
         for extension in self.extensions:
@@ -46,7 +48,6 @@ setup(
             extra_compile_args=[
                 "-std=c++17",
                 "-O3",
-                "-g0",
                 "-pthread",
                 "-fvisibility=hidden",
                 "-fno-strict-aliasing",

@@ -100,11 +100,15 @@ FS_EXPORT i64 fs_add_ids(const Lookup* packed) {
   return count;
 }
 
-// Fills empty slots from the known keys, which must also be the given ones.
+// Fills empty slots from the known keys, which must also be the given ones. Returns how many repeat.
 FS_EXPORT i64 fs_index_ids(const Lookup* packed) {
   const Lookup args = *packed;
-  probe(args, 0, args.given.count, [&](i64 i, i64 slot) { args.slots.set(slot, i + 1); });
-  return 0;
+  i64 repeats = 0;
+  probe(args, 0, args.given.count, [&](i64 i, i64 slot) {
+    repeats += args.slots[slot] != 0;
+    args.slots.set(slot, i + 1);
+  });
+  return repeats;
 }
 
 // Reads strings that are the one way to write a 64-bit integer: "007" and "+7" are other ids than "7".

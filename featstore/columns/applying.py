@@ -27,17 +27,17 @@ def inputs(
             rows.append(group.ids._index.find(raw_ids.from_arrow(found)))
         columns = [
             values.numbers(chunk, own.name, own.width)
-            if own.group is None
-            else _look_up(own.values, rows[own.group]).view(np.float64)[:, None]
+            if own.group is None or own.values is None
+            else _look_up(csc.array(own.values), rows[own.group]).view(np.float64)[:, None]
             for own in numbers
         ]
         yield chunk, columns, rows
 
 
-def _look_up(table: Any, rows: Any) -> Any:
+def _look_up(array: Any, rows: Any) -> Any:
     """Zero for a category that is not known."""
     found, known = np.zeros(len(rows), np.int64), rows >= 0
-    found[known] = csc.array(table)[rows[known]]
+    found[known] = array[rows[known]]
     return found
 
 
@@ -75,6 +75,7 @@ def pieces(
                 row, index = np.argwhere(~np.isfinite(made["feat"]))[0]
                 raise chunk.error(row, fitted.columns[index], "is too large for float32; try --log")
         if "categories" in outputs:
-            pairs = zip(groups, rows, strict=True)
-            made["categories"] = np.stack([_look_up(g.codes, at) for g, at in pairs if g.codes], 1)
+            pairs = zip(fitted._codes, rows, strict=True)
+            found = [_look_up(codes, at) for codes, at in pairs if codes is not None]
+            made["categories"] = np.stack(found, 1)
         yield chunk, made

@@ -25,7 +25,7 @@ class Batches(Frame):
         read: Callable[[list[str]], Iterator[pa.RecordBatch]],
         reading: Reading,
     ) -> None:
-        index, self._range = _pandas_index(schema, length)
+        index, self._range = _pandas_index(schema, length, name)
         own = [index] * (self._range is not None) + schema.names
         super().__init__(name, own)
         self.index = index and canonical(index)
@@ -48,22 +48,28 @@ class Batches(Frame):
                     yield Chunk(part, functools.partial(self._place, start), self._reading.decimal)
                     start += len(part)
                 self._reading.advance(table.nbytes)
-        except (pa.ArrowException, OSError) as error:
+        except (pa.ArrowException, OSError, UnicodeError) as error:
             raise ValueError(f"cannot read {self.name} from row {start} on: {error}") from None
 
     def _place(self, start: int, row: int) -> str:
         return f"{self.name}, row {start + row}"
 
 
-def _pandas_index(schema: pa.Schema, length: int | None) -> tuple[str | None, range | None]:
+def _pandas_index(
+    schema: pa.Schema, length: int | None, of: str
+) -> tuple[str | None, range | None]:
     """Its name, unless it only counts the rows; and its values, if no column has them."""
-    found = (schema.pandas_metadata or {}).get("index_columns", [])
-    if len(found) != 1:
-        return None, None
-    if isinstance(index := found[0], str):
-        return index if index in schema.names else None, None
-    span, name = range(index["start"], index["stop"], index["step"]), index["name"]
-    if len(span) != length or name in schema.names or (name is None and span == range(len(span))):
+    try:
+        found = (schema.pandas_metadata or {}).get("index_columns", [])
+        if len(found) != 1:
+            return None, None
+        if isinstance(index := found[0], str):
+            return index if index in schema.names else None, None
+        span, name = range(index["start"], index["stop"], index["step"]), index["name"]
+        count = len(span)
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
+        raise ValueError(f"what pandas noted of the index of {of} is damaged: {error}") from None
+    if count != length or name in schema.names or (name is None and span == range(count)):
         return None, None
     return "__index_level_0__" if name is None else str(name), span
 
@@ -98,26 +104,37 @@ def _is_uniform(column: Any) -> bool:
     return True
 
 
+def _valid(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Arrow trusts the offsets and indices in a file, and would read wherever they lead."""
+    batch.validate(full=True)
+    return batch
+
+
 def of_arrow_file(path: Path, name: str, reading: Reading) -> Frame:
     file = pa.ipc.open_file(pa.memory_map(str(path)))
 
-    def read(_: object = None) -> Iterator[pa.RecordBatch]:
-        return map(file.get_batch, range(file.num_record_batches))
+    numbers = range(file.num_record_batches)
 
-    length = sum(map(len, read())) if file.schema.pandas_metadata else None
+    def read(names: list[str]) -> Iterator[pa.RecordBatch]:
+        return (_valid(file.get_batch(number).select(names)) for number in numbers)
+
+    noted = b"pandas" in (file.schema.metadata or ())
+    length = sum(file.get_batch(number).num_rows for number in numbers) if noted else None
     return Batches(name, file.schema, length, read, reading)
 
 
 def of_parquet(path: Path, reading: Reading) -> Frame:
     def opened() -> Any:
-        return parquet.ParquetFile(path, buffer_size=1 << 16, pre_buffer=False)
+        return parquet.ParquetFile(
+            path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+        )
 
     def read(names: list[str]) -> Iterator[pa.RecordBatch]:
         # In batches, as the offsets of a list column overflow at 2**31 values.
         with opened() as file:
             if (first := next(file.iter_batches(64, columns=names), None)) is not None:
-                rows = reading.chunk_bytes * len(first) // max(1, first.nbytes)
-                yield from file.iter_batches(max(1, min(rows, 1 << 20)), columns=names)
+                rows = reading.chunk_bytes * len(first) // max(1, _valid(first).nbytes)
+                yield from map(_valid, file.iter_batches(max(1, min(rows, 1 << 20)), columns=names))
 
     with opened() as file:
         return Batches(str(path), file.schema_arrow, file.metadata.num_rows, read, reading)

@@ -229,13 +229,15 @@ def _is_header(place: str, cells: list[str], body: list[_Row], known: set[str], 
         cell for cell, own in zip(cells, columns, strict=True) if spelling.are_numbers(own)
     ]
     numbers = [cell for cell in over_numbers if spelling.is_number(cell)]
-    words = [cell for cell in over_numbers if cell not in numbers and not spelling.is_missing(cell)]
+    words = [
+        cell for cell in over_numbers if not (spelling.is_number(cell) or spelling.is_missing(cell))
+    ]
     # pandas numbers the columns that have no names.
     counting = len(numbers) > 1 and numbers in (
         [str(n + s) for n in range(len(numbers))] for s in (0, 1)
     )
     familiar = any(canonical(cell) in known for cell in cells)
-    recurring = any(cell in own for cell in cells if cell for own in columns)
+    recurring = not set(filter(None, cells)).isdisjoint(itertools.chain(*columns))
     if words and (not numbers or counting or familiar):
         return True
     if numbers and not words:

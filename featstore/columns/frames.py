@@ -1,5 +1,6 @@
 """Named columns that can be read many times, in chunks that know where each row came from."""
 
+import collections
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -64,15 +65,16 @@ class Frame:
 
     def __init__(self, name: str, names: Sequence[str | None]) -> None:
         given = [canonical(own or "") for own in names]
-        self.name, self.names = name, []
+        self.name, self.names, taken = name, [], set(given)
         for number, own in enumerate(given, 1):
-            self.names.append(own or ("" if str(number) not in given else "column ") + str(number))
+            self.names.append(own or ("" if str(number) not in taken else "column ") + str(number))
         self.unnamed = {own for own, named in zip(self.names, given, strict=True) if not named}
         self.notes: list[str] = []
         self.index: str | None = None
         self.gap: str | None = None
-        if len(set(self.names)) < len(self.names):
-            twice = next(own for own in self.names if self.names.count(own) > 1)
+        self._known = collections.Counter(self.names)
+        if len(self._known) < len(self.names):
+            twice = self._known.most_common(1)[0][0]
             raise ValueError(f"{name} has two columns called {twice!r}; rename one")
 
     def chunks(
@@ -98,7 +100,7 @@ class Frame:
         return count
 
     def find(self, name: object, purpose: str) -> str:
-        if canonical(name) not in self.names:
+        if canonical(name) not in self._known:
             shown = ", ".join(self.names[:30]) + ", ..." * (len(self.names) > 30)
             hint = " (it has no header, so they go by number)" * (self.unnamed == set(self.names))
             raise ValueError(

@@ -86,5 +86,5 @@ def _file(path: Path, reading: Reading, wanted: Collection[str]) -> Frame:
             if starts_with(path, b"PAR1")
             else batches.of_arrow_file(path, str(path), reading)
         )
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         raise ValueError(f"{path} is damaged or cut short: {error}") from None

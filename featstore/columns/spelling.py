@@ -10,7 +10,7 @@ _SIGN, _POWER = "[+\\-\u2212]?", r"(?:[eE][+\-]?[0-9]+)?"
 
 
 def plain(decimal: str) -> str:
-    return f"{_SIGN}(?:[0-9]+[{decimal}]?[0-9]*|[{decimal}][0-9]+){_POWER}"
+    return f"{_SIGN}(?:[0-9]+(?:[{decimal}][0-9]*)?|[{decimal}][0-9]+){_POWER}"
 
 
 def grouped(decimal: str) -> str:

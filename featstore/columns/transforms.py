@@ -1,15 +1,19 @@
 """`Transforms`: how columns become features, fitted once and applied to any rows."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from featstore.graph import csc, id_map
+from featstore.graph import csc, id_map, schemas
+from featstore.graph.checks import Array
 from featstore.graph.id_map import IdMap
 from featstore.graph.raw_ids import STRING
 from featstore.tensor.table import Table
+
+MOST_FEATURES = 1 << 24
 
 
 class Group(NamedTuple):
@@ -109,12 +113,16 @@ class Transforms:
     def categories(self) -> dict[str, list[str | None]]:
         """For each column of ``"categories"``, what its codes stand for. The first is None."""
         found = {}
-        for column, ids, table in self._groups:
-            if table is not None:
-                codes = csc.array(table)
+        for (column, ids, _), codes in zip(self._groups, self._codes, strict=True):
+            if codes is not None:
                 rows = codes.argsort()[np.count_nonzero(codes == 0) :]
                 found[column] = [None, *ids.decode(rows).tolist()]
         return found
+
+    @functools.cached_property
+    def _codes(self) -> list[Array | None]:
+        """Each group's. Users index embeddings with them, so none may be out of range."""
+        return [None if own.codes is None else _checked_codes(own.codes) for own in self._groups]
 
     def _inputs(self) -> list[str]:
         """The columns that it needs."""
@@ -141,7 +149,25 @@ class Transforms:
         return _load, (self._state(),)
 
 
+def _checked_codes(table: Table) -> Array:
+    codes = csc.array(table)
+    used = np.sort(codes[codes != 0])
+    if (used != np.arange(1, len(used) + 1)).any():
+        raise csc.damaged(table)
+    return codes
+
+
+def schema(array: Any) -> dict[str, Any]:
+    """Of `Transforms._state`, where an array has this one."""
+    number = {"name": schemas.TEXT, "width": int, "group": (None, int), "values": (None, array)}
+    steps = {"log": bool, **dict.fromkeys(("fill", "mean", "scale"), (None, [float]))}
+    group = {"column": schemas.TEXT, "ids": id_map.schema(array), "codes": (None, array)}
+    return {"numbers": [number | steps], "groups": [group]}
+
+
 def of(numbers: Sequence[Number], groups: Sequence[Group]) -> Transforms:
+    if (width := sum(own.width for own in numbers)) > MOST_FEATURES:
+        raise ValueError(f"there are {width:,} features, and the limit is {MOST_FEATURES:,}")
     made = Transforms.__new__(Transforms)
     made._numbers, made._groups = list(numbers), list(groups)
     return made
@@ -149,14 +175,17 @@ def of(numbers: Sequence[Number], groups: Sequence[Group]) -> Transforms:
 
 def _load(state: dict[str, Any]) -> Transforms:
     """Stored pickles name this function: keep its place, and every field that it reads."""
+    schemas.check(state, schema(Table), "transforms")
     groups = []
     for own in state["groups"]:
-        ids = id_map._load(*(own["ids"][name] for name in ("kind", "values", "offsets")))
+        ids = id_map.of_state(own["ids"])
         groups.append(Group(own["column"], ids, own["codes"]))
         if ids._kind != STRING or not (
             own["codes"] is None or _fits(own["codes"], ids, torch.int64)
         ):
             raise ValueError(f"the codes of {own['column']!r} do not match its categories")
+    if len({own.column for own in groups}) < len(groups):
+        raise ValueError("the transforms have a column's categories twice")
     numbers = [Number(*(own[name] for name in Number._fields)) for own in state["numbers"]]
     for own in numbers:
         fits = own.values is None
@@ -164,6 +193,7 @@ def _load(state: dict[str, Any]) -> Transforms:
             fits = own.group < len(groups) and own.width == 1
             fits = fits and _fits(own.values, groups[own.group].ids, torch.float64)
         widths = {len(step) for step in (own.fill, own.mean, own.scale) if step is not None}
+        fits = fits and 0 not in (own.scale or ())
         if not fits or widths - {own.width} or (own.mean is None) != (own.scale is None):
             raise ValueError(f"the steps of the feature {own.name!r} do not match")
     return of(numbers, groups)

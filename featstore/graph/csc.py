@@ -1,6 +1,6 @@
 """One edge type's arrays in shared memory, and how they are made."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from featstore.runtime import devices, placement
 from featstore.tensor.table import Allocate, Table
 
 _CHUNK = 1 << 22
+_IDS = (torch.int32, torch.int64)
 
 
 class Csc(NamedTuple):
@@ -50,6 +51,33 @@ def are_offsets(offsets: Array, end: int) -> bool:
     parts = (offsets[start : start + _CHUNK + 1] for start in range(0, len(offsets), _CHUNK))
     rising = not any((part[1:] < part[:-1]).any() for part in parts)
     return bool(rising and offsets[0] == 0 and offsets[-1] == end)
+
+
+def schema(array: Any) -> dict[str, Any]:
+    """Of a `Csc` as a dict, where an array has this one."""
+    return {"indptr": array, "indices": array, "edge_ids": (None, array), "id_count": int}
+
+
+def require(table: Table, dtypes: tuple[torch.dtype, ...], length: int | None = None) -> None:
+    """Raise unless it is a plain list of such a type, as `array` takes it to be."""
+    fits = table.dtype in dtypes and table.storage is None and len(table.shape) == 1
+    if not fits or length not in (None, table.shape[0]):
+        raise ValueError(f"{table.label} cannot be {table.dtype} of shape {table.shape}")
+
+
+def check_shapes(csc: Csc, target_nodes: int) -> None:
+    require(csc.indptr, (torch.int64,), target_nodes + 1)
+    require(csc.indices, _IDS)
+    places = least = csc.indices.shape[0]
+    if csc.edge_ids is not None:
+        require(csc.edge_ids, _IDS, places)
+        least = (places + 1) // 2  # an edge and its reverse share an id
+    if not least <= csc.id_count <= places:
+        raise ValueError(f"{csc.indices.label} are {places:,}, for {csc.id_count:,} edge ids")
+
+
+def damaged(table: Table) -> ValueError:
+    return ValueError(f"{table.label} are damaged; for a store, `featstore verify` tells more")
 
 
 def find_damage(csc: Csc, source_nodes: int) -> Table | None:

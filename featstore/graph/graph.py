@@ -1,12 +1,13 @@
 """`Graph`: who points at whom, held once in shared host memory."""
 
 from collections.abc import Mapping
+from multiprocessing import reduction
 from typing import Any
 
 import numpy as np
 import torch
 
-from featstore.graph import checks, csc, types
+from featstore.graph import checks, csc, schemas, types
 from featstore.graph.csc import Csc
 from featstore.graph.types import EdgeType, NodeType
 from featstore.kernels import topology
@@ -29,7 +30,7 @@ class Graph:
     _nodes: dict[NodeType, int]
     _edges: dict[EdgeType, Csc]
     _forward: dict[EdgeType, EdgeType]  # for each type that `undirected` added, the one it mirrors
-    _checked = True  # arrays from a file are not, until they are first used
+    _checked = True  # arrays from a file or a pickle are not, until they are first used
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         raise TypeError("make a Graph with Graph.from_edge_index or Graph.from_csc")
@@ -146,7 +147,7 @@ class Graph:
         if not self._checked:
             for kind, own in self._edges.items():
                 if table := csc.find_damage(own, self._nodes[types.ends(kind)[0]]):
-                    raise ValueError(f"{table.label} are damaged; run `featstore verify`")
+                    raise csc.damaged(table)
             self._checked = True
 
     @property
@@ -161,24 +162,49 @@ class Graph:
 
     def in_degrees(self) -> Any:
         """Each node's count of incoming edges, or a dict of those tensors by edge type."""
-        offsets = {kind: csc.array(own.indptr) for kind, own in self._edges.items()}
-        return types.outward({kind: torch.from_numpy(np.diff(a)) for kind, a in offsets.items()})
+        degrees = {}
+        for kind, own in self._edges.items():
+            offsets = csc.array(own.indptr)
+            if not (self._checked or csc.are_offsets(offsets, own.indices.shape[0])):
+                raise csc.damaged(own.indptr)
+            degrees[kind] = torch.from_numpy(np.diff(offsets))
+        return types.outward(degrees)
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         edges = {kind: own._asdict() for kind, own in self._edges.items()}
-        state = {"nodes": self._nodes, "edges": edges, "forward": self._forward}
-        return _load, (state | {"checked": self._checked},)
+        return _load, ({"nodes": self._nodes, "edges": edges, "forward": self._forward},)
 
 
 def _load(state: dict[str, Any]) -> Graph:
     """Stored pickles name this function: keep its place, and every field that it reads."""
-    edges = {kind: Csc(**fields) for kind, fields in state["edges"].items()}
-    graph = Graph._of(state["nodes"], edges, state["forward"])
-    graph._checked = state.get("checked", True)
+    schemas.check(state, {"nodes": {}, "edges": {}, "forward": {}}, "graph")
+    nodes, given, forward = state["nodes"], state["edges"], state["forward"]
+    schemas.check([*nodes], [schemas.NODE_TYPE], "graph.nodes")
+    schemas.check([*nodes.values()], [int], "graph.nodes")
+    schemas.check([*given, *forward.values()], [schemas.EDGE_TYPE], "graph.edges")
+    schemas.check([*given.values()], [csc.schema(Table)], "graph.edges")
+    edges = {kind: Csc(*(own[name] for name in Csc._fields)) for kind, own in given.items()}
+    ends = {end for kind in edges for end in types.ends(kind)}
+    mixed = None in nodes and (len(nodes) > 1 or len(edges) > 1)
+    strays = any(kind not in list(edges) for pair in forward.items() for kind in pair)
+    if not edges or mixed or strays or ends - nodes.keys():
+        raise ValueError("the graph's node types and edge types do not match")
+    for kind, own in edges.items():
+        csc.check_shapes(own, nodes[types.ends(kind)[1]])
+    graph = Graph._of(nodes, edges, forward)
+    graph._checked = False
     return graph
+
+
+def _by_handle(graph: Graph) -> tuple[Any, ...]:
+    """The receiver reads the same memory, so it need not check it again."""
+    return *graph.__reduce__(), {"_checked": graph._checked}
+
+
+reduction.register(Graph, _by_handle)
 
 
 def _is_name(name: object) -> bool:

@@ -20,7 +20,7 @@ def in_memory(nbytes: int) -> Array:
 
 
 class Index:
-    """It never writes to the keys that it starts from."""
+    """It never writes to the keys that it starts from. `repeats` counts those that it had twice."""
 
     def __init__(self, known: Keys | None = None, zeros: Zeros = in_memory) -> None:
         self._zeros = zeros
@@ -89,7 +89,7 @@ class Index:
     def _rehash(self, room: int) -> None:
         width = passes.id_type(room + 1).itemsize
         self._slots = self._zeros((2 * room + 1) * width).view(f"i{width}")
-        library().fs_index_ids(self._arguments(self.known, self._slots))
+        self.repeats: int = library().fs_index_ids(self._arguments(self.known, self._slots))
 
     def _arguments(self, keys: Keys, rows: Array) -> bytes:
         slots = self._slots.ctypes.data, self._slots.itemsize, len(self._slots)

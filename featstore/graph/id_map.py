@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from featstore.graph import checks, csc, raw_ids
+from featstore.graph import checks, csc, raw_ids, schemas
 from featstore.graph.checks import Array
 from featstore.graph.id_index import Index
 from featstore.graph.raw_ids import STRING, Keys
@@ -97,13 +97,20 @@ class IdMap:
             return Keys(self._kind, csc.array(self._values))
         offsets, values = csc.array(self._offsets), self._values.raw(self._values.open())
         if not csc.are_offsets(offsets, len(values)):
-            raise ValueError(f"{self._offsets.label} are damaged; run `featstore verify`")
-        return Keys(self._kind, values, offsets)
+            raise csc.damaged(self._offsets)
+        keys = Keys(self._kind, values, offsets)
+        try:
+            keys.arrow().validate(full=True)  # as UTF-8
+        except ValueError:
+            raise csc.damaged(self._values) from None
+        return keys
 
     @functools.cached_property
     def _index(self) -> Index:
         """Built in each process at first use, so that no file can hold a damaged one."""
-        return Index(self._keys)
+        if (index := Index(self._keys)).repeats:
+            raise csc.damaged(self._values)
+        return index
 
     def _state(self) -> dict[str, Any]:
         return {"kind": self._kind, "values": self._values, "offsets": self._offsets}
@@ -125,8 +132,23 @@ def table_of(array: Array, label: str, allocate: Allocate) -> Table:
     return table
 
 
+def schema(array: Any) -> dict[str, Any]:
+    """Of `IdMap._state`, where an array has this one."""
+    return {"kind": raw_ids.KINDS, "values": array, "offsets": (None, array)}
+
+
+def of_state(state: dict[str, Any]) -> IdMap:
+    return _load(state["kind"], state["values"], state["offsets"])
+
+
 def _load(kind: str, values: Table, offsets: Table | None) -> IdMap:
     """Stored pickles name this function: keep its place and its arguments."""
     made = IdMap.__new__(IdMap)
     made._kind, made._values, made._offsets = kind, values, offsets
+    schemas.check(made._state(), schema(Table), "ids")
+    csc.require(values, (torch.uint8 if kind == STRING else torch.int64,))
+    if (kind == STRING) != (offsets is not None):
+        raise ValueError("an id map has offsets if it has strings, and only then")
+    if offsets is not None:
+        csc.require(offsets, (torch.int64,), max(1, offsets.shape[0]))
     return made

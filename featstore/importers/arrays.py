@@ -1,11 +1,12 @@
 """Arrays that are read in slices: from memory, .npy, safetensors and raw files."""
 
 import bisect
+import io
 import itertools
 import json
 import math
 import os
-import tokenize
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
     from featstore.importers.workshop import Workshop
 
 NPY = b"\x93NUMPY"
-_MOST_HEADER_BYTES = 64 << 20
+_MOST_HEADER_BYTES, _MOST_NPY_HEADER_BYTES = 64 << 20, 16 << 10
 _SAFETENSORS = {
     "BOOL": "bool",
     "BF16": "bfloat16",
@@ -47,6 +48,8 @@ class Array:
     table: Table | None = None  # if it is already a file of the new store
 
     def __len__(self) -> int:
+        if not self.shape:
+            raise ValueError(f"{self.name} is a single number, and has no rows")
         return self.shape[0]
 
     @property
@@ -77,11 +80,22 @@ def torch_type(dtype: np.dtype[Any], name: str) -> torch.dtype:
     return found
 
 
+def check_shape(shape: tuple[Any, ...], name: str) -> None:
+    """No file's size bounds the sizes of an empty array."""
+    are_sizes = len(shape) <= 32 and all(type(size) is int and size >= 0 for size in shape)
+    if not are_sizes or math.prod(size or 1 for size in shape) >= (2**31 if 0 in shape else 2**58):
+        raise ValueError(f"{name} cannot have the shape {reprlib.repr(shape)}")
+
+
 def of_memory(data: Any, name: str) -> Array:
     if isinstance(data, torch.Tensor) and (data.layout != torch.strided or data.is_quantized):
         raise NotNumbers(f"{name} is not a dense tensor")
     if not isinstance(data, torch.Tensor | UnifiedTensor):
-        data = np.asarray(data)
+        try:
+            data = np.asarray(data)
+        except (ValueError, TypeError, RuntimeError):
+            raise NotNumbers(f"{name} is not a dense array of numbers") from None
+    check_shape(tuple(data.shape), name)
     dtype = torch_type(data.dtype, name) if isinstance(data, np.ndarray) else data.dtype
 
     def read(start: int, stop: int) -> torch.Tensor:
@@ -156,29 +170,32 @@ def of_raw(
     return of_files(paths, 0, (sum(sizes) // row_bytes, *tail), dtype, shop)
 
 
-def npy_header(file: IO[bytes], name: str, size: int) -> tuple[tuple[int, ...], bool, Any]:
+def npy_header(file: IO[bytes], name: str, size: int) -> tuple[tuple[int, ...], bool, Any, int]:
+    """The shape, whether it is stored by column, the type, and where the values start."""
     formats: Any = np.lib.format
+    head = io.BytesIO(file.read(min(size, _MOST_NPY_HEADER_BYTES)))
     try:
         read = (
             formats.read_array_header_1_0
-            if formats.read_magic(file)[0] == 1
+            if formats.read_magic(head)[0] == 1
             else formats.read_array_header_2_0
         )
-        shape, by_column, dtype = read(file)
-    except (ValueError, SyntaxError, TypeError, tokenize.TokenError) as error:
+        shape, by_column, dtype = read(head)
+    except Exception as error:  # the header is Python source, whose parser can fail in any way
         raise ValueError(f"{name} is not in NumPy's format: {error}") from None
     torch_type(dtype, name)
-    if min(shape, default=0) < 0 or file.tell() + math.prod(shape) * dtype.itemsize > size:
+    check_shape(shape, name)
+    if (needed := head.tell() + math.prod(shape) * dtype.itemsize) != size:
         raise ValueError(
-            f"{name} is cut short: {size:,} bytes cannot hold {dtype} of shape {shape}"
+            f"{name} is {'cut short' if size < needed else 'too long'}: it has {size:,} bytes, and "
+            f"{dtype} of shape {shape} takes {needed:,}"
         )
-    return shape, by_column and len(shape) > 1, dtype
+    return shape, by_column and len(shape) > 1, dtype, head.tell()
 
 
 def of_npy(path: Path, shop: "Workshop") -> Array:
     with path.open("rb") as file:
-        shape, by_column, dtype = npy_header(file, str(path), path.stat().st_size)
-        offset = file.tell()
+        shape, by_column, dtype, offset = npy_header(file, str(path), path.stat().st_size)
     if not shape or not math.prod(shape):
         return of_memory(np.load(path), str(path))
     mapped = of_memory(
@@ -204,13 +221,21 @@ def of_safetensors(path: Path, shop: "Workshop") -> dict[str, Array]:
             if key != "__metadata__":
                 dtype, shape = vars(torch)[_SAFETENSORS[entry["dtype"]]], tuple(entry["shape"])
                 start, end = (8 + size + own for own in entry["data_offsets"])
-                if not all(type(own) is int and own >= 0 for own in (*shape, start)):
-                    raise ValueError(f"{key!r} has the shape {shape}")
+                check_shape(shape, repr(key))
+                if type(start) is not int or start < 8 + size:
+                    raise ValueError(f"{key!r} cannot have the offsets {entry['data_offsets']}")
                 if end - start != math.prod(shape) * dtype.itemsize or end > path.stat().st_size:
                     raise ValueError(f"the data of {key!r} does not fill {shape}")
                 arrays[key] = replace(
                     of_files([path], start, shape, dtype, shop), name=f"{path}:{key}"
                 )
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        OverflowError,
+    ) as error:
         raise ValueError(f"{path} is damaged or cut short: {error}") from None
     return arrays

@@ -1,5 +1,8 @@
 """A whole dataset, as a known layout describes it, and how it becomes a store."""
 
+import math
+import re
+import reprlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +22,7 @@ from featstore.store.feature_store import FeatureStore, Key
 from featstore.tensor.table import STORED_DTYPES, Table
 
 SPLITS = ("train_ids", "valid_ids", "test_ids")
+_FEW_NODES, _MOST_NODES_AN_EDGE = 1 << 24, 100
 
 
 @dataclass
@@ -40,6 +44,32 @@ def key_of(kind: NodeType | EdgeType, name: str) -> Key:
     return name if kind is None else (str(kind), name)
 
 
+def count_of(given: Any, name: str) -> int:
+    """A number of nodes or edges, as a file has it."""
+    given = given.item() if getattr(given, "shape", None) in ((), (1,)) else given
+    if isinstance(given, str) and re.fullmatch(r"\s*[0-9]{1,19}\s*", given):
+        given = int(given)
+    if type(given) not in (int, float) or not 0 <= given < 2**62 or given % 1:
+        raise ValueError(f"{name} must be a count, not {reprlib.repr(given)}")
+    return int(given)
+
+
+def check_count(dataset: Dataset, kind: NodeType, count: int, origin: str) -> None:
+    """Each node takes room, so one wrong number could fill the disk."""
+    edges = sum(math.prod(own.shape) // 2 for own in dataset.edges.values())
+    if count <= max(_FEW_NODES, _MOST_NODES_AN_EDGE * edges):
+        return
+    for key in (key_of(kind, "feat"), key_of(kind, "label")):
+        if key in dataset.later:
+            dataset.tables[key] = dataset.later.pop(key)()
+        if (rows := dataset.tables.get(key)) is not None and rows.row_bytes and len(rows) == count:
+            return
+    raise ValueError(
+        f"{origin} gives {count:,} nodes{types.of(kind)}, but there are only {edges:,} edges, and "
+        "no features or labels for so many. If its ids are raw, give the edges as --edges."
+    )
+
+
 def assemble(
     dataset: Dataset, shop: Workshop, undirected: bool | None, storage: str | None
 ) -> FeatureStore:
@@ -51,6 +81,10 @@ def assemble(
             name = dataset.edges[kind].name
             for ids, end in zip(own, types.ends(kind), strict=True):
                 check_nodes(ids, counts.get(end, 2**62), name, end)
+                if end in counts:
+                    check_count(dataset, end, counts[end], "the dataset")
+                elif len(ids):
+                    check_count(dataset, end, int(ids.max()) + 1, f"the highest id in {name}")
             shop.read.append(f"{own.shape[1]:,} edges{types.of(kind)} from {name}")
         both_ways = dataset.undirected if undirected is None else undirected
         counts = dict((graph := build_graph(edges, counts, both_ways, shop))._nodes) | counts
@@ -86,7 +120,9 @@ def pairs(array: Array, edge_rows: bool) -> Any:
     """Edges of either orientation, as shape (2, E)."""
     if len(array.shape) != 2 or 2 not in array.shape:
         raise ValueError(f"{array.name} must have shape (2, E) or (E, 2), not {array.shape}")
-    if 0 not in array.shape and (array.dtype.is_floating_point or array.dtype == torch.bool):
+    if 0 not in array.shape and (
+        array.dtype.is_floating_point or array.dtype.is_complex or array.dtype == torch.bool
+    ):
         raise TypeError(f"{array.name} must have integer ids, not {array.dtype}")
     whole = array.whole()
     return whole.T if len(array) != 2 or (edge_rows and array.shape[1] == 2) else whole

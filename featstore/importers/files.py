@@ -86,8 +86,7 @@ def _as_columns(given: Any, name: str) -> Any:
 
 
 def _ranked(array: Array) -> Array:
-    if not array.shape:
-        raise ValueError(f"{array.name} is a single number, and has no rows")
+    len(array)  # which refuses a single number
     return array
 
 

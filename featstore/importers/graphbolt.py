@@ -1,6 +1,7 @@
 """GraphBolt's OnDiskDataset: metadata.yaml, and the files that it names."""
 
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +9,25 @@ import numpy as np
 import torch
 import yaml
 
+from featstore.graph import checks, schemas
 from featstore.importers import arrays, matrices, ogb, pickles
 from featstore.importers import dataset as assembly
 from featstore.importers.arrays import Array
-from featstore.importers.dataset import SPLITS, Dataset, key_of
+from featstore.importers.dataset import SPLITS, Dataset, count_of, key_of
 from featstore.importers.workshop import Workshop
 
 _SETS = dict(zip(("train_set", "validation_set", "test_set"), SPLITS, strict=True))
 _MOST_BYTES = 4 << 20
+_TYPED, _NAME = {"type": schemas.NODE_TYPE}, (schemas.TEXT, float)
+_FILE = {"format": schemas.TEXT, "path": re.compile("[^\0\ud800-\udfff]+")}
+_FEATURES = (None, [{"domain": schemas.TEXT, "name": _NAME, **_TYPED, **_FILE}])
+_SET = (None, [{"data": [{"name": (None, *_NAME), **_FILE}], **_TYPED}])
+_GRAPH = {"nodes": [{"num": object, **_TYPED}], "edges": [{**_TYPED, **_FILE}]}
+_SCHEMA = {
+    "graph": {**_GRAPH, "feature_data": _FEATURES},
+    "feature_data": _FEATURES,
+    "tasks": (None, [{"name": (None, *_NAME), **dict.fromkeys(_SETS, _SET)}]),
+}
 
 
 def matches(folder: Path) -> bool:
@@ -27,13 +39,16 @@ def read(folder: Path, shop: Workshop, split: object, trusted: bool) -> Dataset:
     if path.stat().st_size > _MOST_BYTES:
         raise ValueError(f"{path} is larger than the limit of {_MOST_BYTES >> 20} MiB")
     try:
-        return _Reader(folder, shop, trusted).read(yaml.safe_load(path.read_bytes()), split)
-    except (yaml.YAMLError, RecursionError) as error:
+        metadata = yaml.safe_load(path.read_bytes())
+    except Exception as error:  # its readers of dates and numbers raise what Python does
         raise ValueError(f"{path} is not YAML: {' '.join(str(error).split())}") from None
-    except KeyError as error:
-        raise ValueError(f"{path} lacks the field {error}") from None
-    except (TypeError, AttributeError) as error:
+    if isinstance(metadata, dict) and "graph_topology" in metadata and "graph" not in metadata:
+        raise ValueError(f"{folder} is GraphBolt's preprocessed copy; import its original")
+    try:
+        schemas.check(metadata, _SCHEMA, sparse=True)
+    except ValueError as error:
         raise ValueError(f"{path} is not laid out as GraphBolt's metadata is: {error}") from None
+    return _Reader(folder, shop, trusted).read(metadata, split)
 
 
 class _Reader:
@@ -43,17 +58,15 @@ class _Reader:
 
     def read(self, metadata: Any, split: object) -> Dataset:
         dataset = self._dataset
-        if "graph_topology" in metadata and "graph" not in metadata:
-            raise ValueError(
-                f"{self._folder} is GraphBolt's preprocessed copy; import its original"
-            )
-        graph = metadata["graph"]
-        dataset.counts = {own.get("type"): int(own["num"]) for own in graph["nodes"]}
+        graph, where = metadata["graph"], f"num in {self._folder / 'metadata.yaml'}"
+        dataset.counts = {own.get("type"): count_of(own["num"], where) for own in graph["nodes"]}
         for own in graph["edges"]:
             array = self._array(own)
             if own["format"] == "csv":
                 array = arrays.of_memory(array.whole().T, array.name)
-            dataset.edges[self._kind(own)] = array
+            if isinstance(kind := self._kind(own), str):
+                raise ValueError(f"{array.name}: {kind!r} is not source:relation:destination")
+            dataset.edges[kind] = array
         for own in [*(metadata.get("feature_data") or ()), *(graph.get("feature_data") or ())]:
             kind, name = self._kind(own), str(own["name"])
             if own["domain"] not in ("node", "edge"):
@@ -82,6 +95,8 @@ class _Reader:
         if os.path.isabs(entry["path"]) or os.path.normpath(entry["path"]).startswith("../"):
             raise ValueError(f"the path {entry['path']!r} leaves the folder {self._folder}")
         path = self._folder / entry["path"]
+        if not os.path.isfile(path):
+            raise FileNotFoundError(f"{path}, which metadata.yaml names, is missing")
         if entry["format"] == "csv":
             return matrices.read(path, matrices.IDS, self._shop)
         if entry["format"] == "torch":
@@ -96,7 +111,7 @@ class _Reader:
         labels: dict[Any, list[tuple[Array, Array]]] = {}
         for field, role in _SETS.items():
             for entry in task.get(field) or ():
-                kind, found = self._kind(entry), {own["name"]: own for own in entry["data"]}
+                kind, found = self._kind(entry), {own.get("name"): own for own in entry["data"]}
                 named = found.pop("seeds", None) or found.pop("seed_nodes", None)
                 seeds = named and self._array(named)
                 if seeds is None or len(seeds.shape) != 1 or kind not in dataset.counts:
@@ -109,6 +124,7 @@ class _Reader:
                     labels.setdefault(kind, []).append((seeds, self._array(found["labels"])))
                 shop.left_out += [own["path"] for name, own in found.items() if name != "labels"]
         for kind, sets in labels.items():
+            assembly.check_count(dataset, kind, dataset.counts[kind], "metadata.yaml")
             shape = (dataset.counts[kind], *sets[0][1].shape[1:])
             made = arrays.of_table(shop.draft.allocate(shape, torch.float64, "the tasks' labels"))
             rows = made.whole()
@@ -118,6 +134,7 @@ class _Reader:
                     raise ValueError(
                         f"{given.name} has the shape {given.shape}, for {len(seeds):,} seeds"
                     )
-                assembly.check_nodes(seeds.whole(), len(rows), seeds.name, kind)
-                rows[seeds.whole()] = given.whole()
+                ids = checks.integers(seeds.whole(), seeds.name)
+                assembly.check_nodes(ids, len(rows), seeds.name, kind)
+                rows[ids] = given.whole()
             dataset.tables[key_of(kind, "label")] = made

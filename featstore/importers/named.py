@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from featstore.columns.transforms import MOST_FEATURES
+from featstore.graph import checks
 from featstore.graph.types import EdgeType, NodeType
 from featstore.importers import arrays
 from featstore.importers.arrays import Array, NotNumbers
-from featstore.importers.dataset import Dataset, key_of
+from featstore.importers.dataset import Dataset, count_of, key_of
 from featstore.importers.workshop import Workshop
 
 _SPELLINGS = {
@@ -140,7 +142,7 @@ def single(array: Array) -> int:
     counts = array.whole().reshape(-1)
     if len(counts) != 1:
         raise ValueError(f"{array.name} tells of {len(counts):,} graphs, and a store has one")
-    return int(counts[0])
+    return count_of(counts[0], array.name)
 
 
 def _ids_or_mask(array: Array, nodes: int | None) -> Array:
@@ -178,11 +180,14 @@ def _from_sparse(rest: dict[str, Array], shop: Workshop) -> None:
         if not rest.keys() >= set(names):
             continue
         name = rest[names[1]].name
-        offsets, indices, data, shape = (rest.pop(own).whole() for own in names)
-        sizes = np.diff(offsets)
+        data, given = rest.pop(names.pop(2)).whole(), map(rest.pop, names)
+        offsets, indices, shape = (checks.integers(own.whole(), own.name) for own in given)
+        sizes = np.diff(offsets.reshape(-1))
         if (
-            shape.shape != (2,)
-            or len(sizes) != shape[0]
+            (offsets.ndim, indices.ndim, data.ndim, shape.shape) != (1, 1, 1, (2,))
+            or data.dtype.kind == "c"
+            or shape.min() < 0
+            or len(offsets) != int(shape[0]) + 1
             or (sizes < 0).any()
             or offsets[0] != 0
             or not offsets[-1] == len(indices) == len(data)
@@ -194,6 +199,8 @@ def _from_sparse(rest: dict[str, Array], shop: Workshop) -> None:
             max(1, shop.chunk_bytes // 8 // max(1, int(shape[1]))),
             prefix.startswith("attr"),
         )
+        if dense and shape[1] > MOST_FEATURES:
+            raise ValueError(f"{name} has {shape[1]:,} columns, and the limit is {MOST_FEATURES:,}")
         spool = (
             shop.spool(name, torch.float32, (int(shape[1]),))
             if dense

@@ -13,6 +13,7 @@ from featstore.graph.raw_ids import STRING, Keys
 from featstore.importers import arrays
 from featstore.importers.arrays import Array
 from featstore.importers.workshop import Workshop
+from featstore.store import array_files
 from featstore.store.feature_store import FeatureStore
 
 Pieces = Iterator[tuple[Any, Any]]  # rows, and their values
@@ -165,6 +166,7 @@ class Nodes:
         if none is not None:
             target.fill_(none)
         if old is not None and keeps:
+            array_files.check(old._table)
             if old.storage == "int8":
                 shop.read.append(f"the old rows of {name!r}, rounded again to the new int8 ranges")
             filled[: self.old_count], start = 1, 0

@@ -9,7 +9,7 @@ from featstore.columns.frames import Reading
 from featstore.columns.text import Text
 from featstore.importers import arrays, matrices, named, npz, pickles
 from featstore.importers.arrays import Array
-from featstore.importers.dataset import SPLITS, Dataset, key_of
+from featstore.importers.dataset import SPLITS, Dataset, count_of, key_of
 from featstore.importers.workshop import Workshop
 from featstore.store.feature_store import Key
 
@@ -60,12 +60,11 @@ def _key(kind: Any, name: str) -> Key:
 def _read_csv(dataset: Dataset, raw: Path, shop: Workshop) -> None:
     folders: list[tuple[Any, Path]] = [(None, raw)]
     if counts := _text_files(raw).get("num-node-dict"):
-        head = Text(counts, Reading(separator=",", header=True)).head
-        if head is None or len(head.table) != 1:
+        head = Text(counts, Reading(separator=",", header=False)).head
+        if head is None or len(head.table) != 2:
             raise ValueError(f"{counts} must tell of one graph, as a store has one")
-        kinds = Text(counts, Reading(separator=",", header=False)).head
-        assert kinds is not None
-        dataset.counts = {own[0].as_py(): int(own[1].as_py()) for own in kinds.table.columns}
+        pairs = (own.to_pylist() for own in head.table.columns)
+        dataset.counts = {kind: count_of(count, f"{counts}:{kind}") for kind, count in pairs}
         folders = [(triple(own.name, "___", own), own) for own in sorted(raw.glob("relations/*/"))]
         folders += [(own.name, own) for own in sorted(raw.glob("node-*/*/"))]
     for kind, folder in folders:

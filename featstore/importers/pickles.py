@@ -6,15 +6,18 @@ Here those are read as inert records, and PyG need not be installed.
 
 import collections
 import pickle
+import pickletools
 import sys
 import types
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 import numpy as np
 import torch
+
+from featstore.importers import archives
 
 PICKLE = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
 _TENSORS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
@@ -41,11 +44,30 @@ class _Refused(pickle.UnpicklingError):
     pass
 
 
+def _rebuild(name: str, source: Any, *args: Any) -> Any:
+    """torch would enlarge a storage that is too small for the shape, with whatever memory holds."""
+    storage = getattr(source, "_untyped_storage", None)
+    before = None if storage is None else storage.nbytes()
+    made = getattr(torch._utils, name)(source, *args)
+    if storage is not None and storage.nbytes() != before:
+        raise ValueError(f"a tensor's data does not fill {tuple(made.shape)}")
+    return made
+
+
 class _Unpickler(pickle.Unpickler):
+    def __init__(self, file: IO[bytes], **options: Any) -> None:
+        # pickle takes memory for the sizes and memo numbers that it reads, however large they are.
+        start = file.tell()
+        for count, (code, number, _) in enumerate(pickletools.genops(file)):
+            if code.name.endswith("PUT") and cast(int, number) > count:
+                raise ValueError(f"its pickle is damaged at item {count:,}")
+        file.seek(start)
+        super().__init__(file, **options)
+
     def find_class(self, module: str, name: str) -> Any:
         # Wrapped or made afresh, since a pickle can set the attributes of what it is given.
         if module == "torch._utils" and name in _TENSORS:
-            return lambda *args: getattr(torch._utils, name)(*args)
+            return lambda *args: _rebuild(name, *args)
         if module == "torch" and isinstance(vars(torch).get(name), torch.dtype):
             return vars(torch)[name]
         if (module, name) == ("collections", "OrderedDict"):
@@ -76,11 +98,16 @@ def is_torch_archive(path: Path) -> bool:
 
 def load(path: Path, trusted: bool) -> Any:
     """Dicts, lists, numbers, tensors and arrays. A PyG graph gives the dict of its `to_dict()`."""
-    zipped = is_torch_archive(path)
-    if zipped:
-        with zipfile.ZipFile(path) as archive:
-            if any(name.endswith("constants.pkl") for name in archive.namelist()):
-                raise ValueError(f"{path} is TorchScript, which holds code and is not read")
+    mapped = False
+    if is_torch_archive(path):
+        members = archives.members(path)
+        if any(own.filename.endswith("constants.pkl") for own in members):
+            raise ValueError(f"{path} is TorchScript, which holds code and is not read")
+        # torch maps a member's bytes as they are: it neither inflates them, nor checks their CRC.
+        mapped = not any(own.compress_type for own in members)
+        for own in members if any(own.CRC for own in members) else ():  # it can save without any
+            with archives.reading(f"{path}:{own.filename}"), archives.Member(path, own) as member:
+                member.skip_to(own.file_size)
     else:
         with path.open("rb") as file:
             # Anything else might be taken for torch's oldest format, a tar file.
@@ -90,7 +117,7 @@ def load(path: Path, trusted: bool) -> Any:
     vars(safe).update(Unpickler=_Unpickler, load=_load)
     try:
         found = torch.load(
-            path, "cpu", pickle if trusted else safe, weights_only=False, mmap=zipped
+            path, "cpu", pickle if trusted else safe, weights_only=False, mmap=mapped
         )
         return plain(found)
     except _Refused as error:

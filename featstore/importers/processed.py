@@ -7,7 +7,7 @@ import torch
 from featstore.columns import sources
 from featstore.importers import arrays, ogb, pickles
 from featstore.importers.arrays import Array
-from featstore.importers.dataset import Dataset, key_of
+from featstore.importers.dataset import Dataset, count_of, key_of
 from featstore.importers.workshop import Workshop
 
 _NAMES = {
@@ -47,7 +47,9 @@ def read(folder: Path, shop: Workshop, split: object, trusted: bool) -> Dataset:
             {e for k in dataset.edges if k for e in k[::2]},
         )
         dataset.counts = {
-            kind: int(meta[kind]) for kind in ends if isinstance(meta, dict) and kind in meta
+            kind: count_of(meta[kind], f"{folder / 'meta.pt'}:{kind}")
+            for kind in ends
+            if isinstance(meta, dict) and kind in meta
         }
     if (folder / "split_dict.pt").exists():
         ogb.add_splits(dataset, "paper", folder / "split_dict.pt", shop, trusted)

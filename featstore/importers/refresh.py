@@ -1,19 +1,43 @@
 """What a refreshed store takes over from the old one."""
 
+from pathlib import Path
+from typing import Any
+
 import torch
 
-from featstore.graph import csc
+from featstore.graph import csc, schemas
 from featstore.graph.graph import Graph
 from featstore.graph.id_map import IdMap
 from featstore.importers import arrays
 from featstore.importers.dataset import SPLITS
 from featstore.importers.workshop import Workshop
+from featstore.store import array_files, manifest
 from featstore.store.feature_store import FeatureStore
+from featstore.tensor.table import STORED_DTYPES
+
+_NAME = (None, bool, str, int)
+_RECIPE: dict[str, Any]
+_RECIPE = {"id": _NAME, "label": _NAME, "split": _NAME, "storage": (None, *STORED_DTYPES)}
+_RECIPE |= {name: (None, [_NAME]) for name in ("ends", "edge_features")}
+_RECIPE |= {"edge_tables": (None, [str]), "columns": (None, {})}
 
 
 def check(old: FeatureStore, path: object) -> None:
     if not isinstance(old.ids, IdMap) or (old.graph is not None and None not in old.graph._nodes):
         raise ValueError(f"--like needs a store with raw ids and no types, and {path} is not one")
+    recipe = old._extras.recipe or {}
+    try:
+        schemas.check(recipe, _RECIPE, "import", sparse=True)
+        schemas.check([*(recipe.get("columns") or {}).values()], [[str]], "import.columns")
+    except ValueError as error:
+        raise manifest.damaged(Path(str(path)), error) from None
+    # What is written anew gets a new checksum, which would hide damage. Other tables are checked
+    # if their rows are copied, and keep their checksums if they are linked.
+    described = old._describe()
+    described["tables"] = [own for own in described["tables"] if own["name"] in ("label", *SPLITS)]
+    for holder, field, _ in manifest.arrays(described):
+        if field not in ("indices", "edge_ids"):
+            array_files.check(holder[field])
 
 
 def carry_over(old: FeatureStore, store: FeatureStore, of_edges: list[str], shop: Workshop) -> None:

@@ -13,7 +13,7 @@ from featstore.columns import spelling, values
 from featstore.columns.frames import Chunk, Frame
 from featstore.graph import raw_ids
 from featstore.graph.id_index import Index
-from featstore.importers import dataset
+from featstore.importers import arrays, dataset
 from featstore.importers.nodes import Nodes, Pieces
 from featstore.importers.workshop import Workshop
 from featstore.store.feature_store import FeatureStore
@@ -90,7 +90,8 @@ def read_split(
 
     for role, name in enumerate(dataset.SPLITS, 1):
         if old is not None and name in old:
-            roles[np.asarray(old[name])] = role
+            before = dataset.node_ids(arrays.of_memory(old[name], name), len(old.ids), name, shop)
+            roles[arrays.of_table(before).whole()] = role
     for rows, piece in nodes.in_order(pieces()):
         roles[rows] = piece
     starts = range(0, len(roles), shop.chunk_bytes)

@@ -47,6 +47,14 @@ def checksum_of_file(fd: int, on_read: Callable[[int], object] = int) -> str:
     return digest.hexdigest()
 
 
+def check(table: Table, on_read: Callable[[int], object] = int) -> None:
+    """Read all of an opened store's array, and raise if it has changed since it was saved."""
+    file = table.open()
+    assert isinstance(file, MappedFile)
+    if checksum_of_file(file.fd, on_read) != file.checksum:
+        raise mismatch(table.label, file.path)
+
+
 def checksum_of_table(table: Table) -> str:
     """What its file would have."""
     digest, region = xxhash.xxh3_128(header_of(table)), table.open()

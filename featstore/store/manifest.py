@@ -11,7 +11,9 @@ from typing import Any
 import torch
 import xxhash
 
-from featstore.graph import raw_ids, types
+from featstore.columns import transforms
+from featstore.graph import csc, id_map, schemas, types
+from featstore.graph.schemas import EDGE_TYPE, NODE_TYPE, TEXT
 from featstore.memory.mapped import open_regular
 from featstore.runtime.messages import format_size
 from featstore.tensor.table import STORED_DTYPES
@@ -23,63 +25,24 @@ FILE_NAME = re.compile(r"[A-Za-z0-9_]*-([0-9a-f]{32})\.npy")
 
 Manifest = dict[str, Any]
 
-# In a schema, a tuple lists choices, a list has any number of its item, and a pattern is a string.
-# Fields that a schema does not name are ignored, so that later releases can add some.
-_TEXT = re.compile(".+", re.DOTALL)
-_TRIPLE, _ARRAY = "three names", "an array"
-_NODES, _EDGES, _NUMBERS = (None, _TEXT), (None, _TRIPLE), (None, [float])
-_ID_MAP = {"kind": raw_ids.KINDS, "values": _ARRAY, "offsets": (None, _ARRAY)}
-_ARRAY_FIELDS = {
-    "file": _TEXT,
-    "dtype": _TEXT,
+_ARRAY = {
+    "file": TEXT,
+    "dtype": TEXT,
     "shape": [int],
     "storage": (None, *STORED_DTYPES),
     "checksum": re.compile("[0-9a-f]{32}"),
 }
-_RELATION = {"type": _EDGES, "reverse_of": _EDGES, "id_count": int, "indptr": _ARRAY}
-_RELATION |= {"indices": _ARRAY, "edge_ids": (None, _ARRAY)}
-_NUMBER = {"name": _TEXT, "width": int, "log": bool, "fill": _NUMBERS, "mean": _NUMBERS}
-_NUMBER |= {"scale": _NUMBERS, "group": (None, int), "values": (None, _ARRAY)}
-_GROUP = {"column": _TEXT, "ids": _ID_MAP, "codes": (None, _ARRAY)}
+_RELATION = {"type": EDGE_TYPE, "reverse_of": EDGE_TYPE, **csc.schema(_ARRAY)}
 _SCHEMA = {
-    "tables": [{"type": (None, _TEXT, _TRIPLE), "name": _TEXT, "array": _ARRAY}],
-    "graph": (None, {"nodes": [{"type": _NODES, "count": int}], "edges": [_RELATION]}),
-    "ids": [{"type": _NODES, **_ID_MAP}],
-    "class_names": [{"type": _NODES, "names": [str]}],
-    "transforms": (None, {"numbers": [_NUMBER], "groups": [_GROUP]}),
+    "version": VERSION,
+    "tables": [{"type": (*NODE_TYPE, *EDGE_TYPE), "name": TEXT, "array": _ARRAY}],
+    "graph": (None, {"nodes": [{"type": NODE_TYPE, "count": int}], "edges": [_RELATION]}),
+    "ids": [{"type": NODE_TYPE, **id_map.schema(_ARRAY)}],
+    "class_names": [{"type": NODE_TYPE, "names": [str]}],
+    "transforms": (None, transforms.schema(_ARRAY)),
     "import": (None, {}),
-    "checksum": _TEXT,
+    "checksum": TEXT,
 }
-
-
-def _fits(value: Any, schema: Any) -> bool:
-    """At this level alone."""
-    if isinstance(schema, re.Pattern):
-        return isinstance(value, str) and bool(schema.fullmatch(value))
-    if schema is _TRIPLE:
-        return isinstance(value, list) and len(value) == 3 and all(_fits(v, _TEXT) for v in value)
-    if schema is _ARRAY or isinstance(schema, dict | list):
-        return isinstance(value, list if isinstance(schema, list) else dict)
-    if schema is int:
-        return type(value) is int and 0 <= value < 2**63
-    if schema is float:
-        return type(value) in (int, float) and abs(value) < 1e308
-    return type(value) is schema if isinstance(schema, type) else bool(value == schema)
-
-
-def _check(value: Any, schema: Any, where: str) -> None:
-    choices = [
-        own for own in (schema if isinstance(schema, tuple) else [schema]) if _fits(value, own)
-    ]
-    if not choices:
-        raise ValueError(f"{where} cannot be {json.dumps(value)[:60]}")
-    schema = _ARRAY_FIELDS if choices[0] is _ARRAY else choices[0]
-    for index, item in enumerate(value) if isinstance(schema, list) else ():
-        _check(item, schema[0], f"{where}[{index}]")
-    for name, own in schema.items() if isinstance(schema, dict) else ():
-        if name not in value:
-            raise ValueError(f"{where or 'it'} lacks {name!r}")
-        _check(value[name], own, f"{where}.{name}".lstrip("."))
 
 
 def type_of(entry: dict[str, Any], field: str = "type") -> Any:
@@ -170,7 +133,8 @@ def read_bytes(folder: Path) -> bytes:
         return file.read(MOST_BYTES)
 
 
-def parse(text: bytes, folder: Path) -> Manifest:
+def parse(text: bytes, folder: Path, whole: bool = True) -> Manifest:
+    """Unless it must be `whole`, its checksum is left to the caller."""
     try:
         manifest = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -184,9 +148,12 @@ def parse(text: bytes, folder: Path) -> Manifest:
         )
     label = ""
     try:
-        _check(manifest, {"version": VERSION, **_SCHEMA}, "")
+        schemas.check(manifest, _SCHEMA)
         for holder, field, label in arrays(manifest):  # noqa: B007
             _check_array(holder[field])
+        label = ""
+        if checksum(manifest) != manifest["checksum"] and whole:
+            raise ValueError("it does not have the checksum that it was saved with")
     except (ValueError, RecursionError) as error:
         raise damaged(folder, f"{label} {error}".strip()) from None
     return manifest

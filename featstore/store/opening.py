@@ -60,13 +60,13 @@ def open(
     return store
 
 
-def _steadily(folder: Path, read: Callable[[Manifest], _Result]) -> _Result:
+def _steadily(folder: Path, read: Callable[[Manifest], _Result], whole: bool = True) -> _Result:
     """A save may remove files between our reading of the manifest and of them."""
     text = manifest.read_bytes(folder)
     while True:
         stamp = os.stat(folder / manifest.NAME).st_ctime_ns
         try:
-            return read(manifest.parse(text, folder))
+            return read(manifest.parse(text, folder, whole))
         except FileNotFoundError:
             before, text = text, manifest.read_bytes(folder)
             if text == before and stamp == os.stat(folder / manifest.NAME).st_ctime_ns:
@@ -120,15 +120,15 @@ def verify(path: Path, on_read: Callable[[int], object]) -> tuple[int, list[str]
         return found
 
     try:
-        found = _steadily(folder, map_each)
+        found = _steadily(folder, map_each, whole=False)
     except FileNotFoundError:
         if not problems:
             raise
     for table in tables:
-        file = table.open()
-        assert isinstance(file, MappedFile)
-        if array_files.checksum_of_file(file.fd, on_read) != file.checksum:
-            problems.append(str(array_files.mismatch(table.label, file.path)))
-    if not problems and (graph := _build(found, folder)[1].graph):
-        graph._check()
+        try:
+            array_files.check(table, on_read)
+        except ValueError as error:
+            problems.append(str(error))
+    if not problems:  # another program may have written wrong arrays, with their right checksums
+        contents.check(_build(found, folder)[1])
     return len(tables), problems

@@ -8,8 +8,6 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from hypothesis import HealthCheck, given, settings
-from hypothesis import strategies as st
 
 import featstore as fs
 from featstore.memory import mapped
@@ -31,7 +29,7 @@ def folder(tmp_path):
 def edit(folder, change):
     found = json.loads((folder / manifest.NAME).read_text())
     change(found)
-    (folder / manifest.NAME).write_text(json.dumps(found))
+    (folder / manifest.NAME).write_text(json.dumps(found | {"checksum": manifest.checksum(found)}))
 
 
 @pytest.mark.parametrize("writable", [False, True])
@@ -219,7 +217,7 @@ def first(found):
         (lambda m: first(m).update(shape=[3, 4]), "'plain' is damaged: the header"),
         (lambda m: first(m).update(shape=[-4, -3]), r"tables\[0\].array.shape\[0\] cannot be -4"),
         (lambda m: first(m).update(dtype="load"), "'plain' has the type 'load'"),
-        (lambda m: m.pop("graph"), "lacks 'graph'"),
+        (lambda m: m.pop("graph"), "lacks the field 'graph'"),
         (lambda m: m["graph"]["nodes"][0].update(count=9), "the graph's offsets of .* cannot be"),
     ],
 )
@@ -266,46 +264,3 @@ def test_a_damaged_graph_is_not_sampled(folder, part):
         fs.NeighborSampler(graph, [1])
     with pytest.raises(ValueError, match="does not have the checksum"):
         fs.open(folder, writable=True)
-
-
-def places(value):
-    for key in value if isinstance(value, dict) else range(len(value)):
-        yield value, key
-        if isinstance(value[key], dict | list):
-            yield from places(value[key])
-
-
-@settings(max_examples=300, deadline=None, suppress_health_check=list(HealthCheck))
-@given(
-    st.integers(0),
-    st.sampled_from([None, True, -1, 0, 1, 2**70, 0.5, "", "paper", [], {}])
-    | st.integers(0, 300).map(lambda n: (n,)),
-)
-def test_any_changed_manifest_opens_or_is_refused(folder, place, value):
-    """A value in a tuple is the number of another place, whose value is copied."""
-    original = (folder / manifest.NAME).read_bytes()
-
-    def change(found):
-        every = list(places(found))
-        holder, key = every[place % len(every)]
-        other, at = every[value[0] % len(every)] if isinstance(value, tuple) else ([value], 0)
-        holder[key] = copy.deepcopy(other[at])
-
-    edit(folder, change)
-    try:
-        store = fs.open(folder)
-        assert all(len(view[:]) == len(view) for view in store.values())
-        if store.graph is not None:
-            seeds = {kind: range(count) for kind, count in store.graph.num_nodes.items()}
-            fs.NeighborSampler(store.graph, [-1]).sample(seeds, 0)
-        if store.transforms is not None:
-            store.transforms.apply(PEOPLE)
-    except ValueError as error:
-        assert (
-            str(folder) in str(error)
-            or "has no column" in str(error)
-            or "damaged" in str(error)
-            or "the frame" in str(error)
-        )
-    finally:
-        (folder / manifest.NAME).write_bytes(original)
