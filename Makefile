@@ -69,8 +69,9 @@ sanitize-address sanitize-thread: sanitize-%: $(VENV)/.tools
 	cp -r featstore csrc tests setup.py pyproject.toml README.md build/$*
 	cd build/$* && CFLAGS='$(FLAGS_$*)' CXXFLAGS='$(FLAGS_$*)' LDFLAGS='$(FLAGS_$*)' \
 		$(abspath $(BIN))/python setup.py -q build_ext --inplace --debug --force
-	cd build/$* && PYTHONPATH=$$PWD PYTHONMALLOC=malloc OMP_NUM_THREADS=1 \
-		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
+	cd build/$* && PYTHONPATH=$$PWD OMP_NUM_THREADS=1 \
+		ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1:malloc_context_size=2 \
+		UBSAN_OPTIONS=print_stacktrace=1 \
 		TSAN_OPTIONS='halt_on_error=1 allocator_may_return_null=1 suppressions=tests/fuzz/races.txt' \
 		LD_PRELOAD="$$($(CXX) -print-file-name=$(RUNTIME_$*)) $$($(CXX) -print-file-name=libstdc++.so)" \
 		$(abspath $(BIN))/python -m pytest -q --capture=sys -p tests.fuzz.sanitized -m 'not gpu' \

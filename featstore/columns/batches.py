@@ -125,8 +125,9 @@ def of_arrow_file(path: Path, name: str, reading: Reading) -> Frame:
 
 def of_parquet(path: Path, reading: Reading) -> Frame:
     def opened() -> Any:
+        # Mapped, since a buffer would grow to whatever size a damaged page gives itself.
         return parquet.ParquetFile(
-            path, buffer_size=1 << 16, pre_buffer=False, page_checksum_verification=True
+            path, memory_map=True, pre_buffer=False, page_checksum_verification=True
         )
 
     def read(names: list[str]) -> Iterator[pa.RecordBatch]:

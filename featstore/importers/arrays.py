@@ -10,7 +10,7 @@ import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any, TypeGuard
 
 import numpy as np
 import torch
@@ -80,6 +80,11 @@ def torch_type(dtype: np.dtype[Any], name: str) -> torch.dtype:
     return found
 
 
+def is_plain(dtype: object) -> TypeGuard[torch.dtype]:
+    """torch can crash on a tensor that has a quantized type and no scale."""
+    return isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
+
+
 def check_shape(shape: tuple[Any, ...], name: str) -> None:
     """No file's size bounds the sizes of an empty array."""
     are_sizes = len(shape) <= 32 and all(type(size) is int and size >= 0 for size in shape)
@@ -118,6 +123,7 @@ def of_bytes(
     swapped: bool = False,
 ) -> Array:
     """`fill` fills a buffer with the bytes from an offset on."""
+    check_shape(shape, name)
     width = math.prod(shape[1:])
 
     def elements(start: int, stop: int) -> torch.Tensor:

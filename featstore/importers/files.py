@@ -114,7 +114,7 @@ def _parts(path: Path) -> list[Path]:
 def _of_parts(paths: list[Path], raw: str | None, shop: Workshop) -> Array:
     name, _, width = (raw or "").partition(":")
     dtype = vars(torch).get(name)
-    if not (isinstance(dtype, torch.dtype) and width.isdecimal() and int(width)):
+    if not (arrays.is_plain(dtype) and re.fullmatch("0*[1-9][0-9]{0,17}", width)):
         raise ValueError(
             f"{paths[0]} has raw rows with no header. Give their type and width, as in "
             "--raw float32:128."

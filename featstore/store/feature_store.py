@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from featstore.columns.transforms import Transforms
+from featstore.graph import schemas
 from featstore.graph.graph import Graph
 from featstore.graph.id_map import IdMap
 from featstore.runtime.messages import format_size
@@ -271,10 +272,17 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
         return view
 
 
+def _is_record(own: object) -> bool:
+    return isinstance(own, tuple) and len(own) == 4 and isinstance(own[1], Table)
+
+
 def _load(state: dict[str, Any]) -> FeatureStore:
     """Stored pickles name this function: keep its place, and every field that it reads."""
+    schemas.check(state, {"cpu_threads": (None, int), "tables": [_is_record]}, "store")
     store = FeatureStore(cpu_threads=state["cpu_threads"])
-    store._extras = Extras(*map(state.get, Extras._fields))
+    store._extras = Extras(recipe=state.get("recipe"))
+    for name in ("graph", "ids", "transforms", "class_names"):
+        setattr(store, name, state.get(name))
     bindings = binding.restore(device for _, _, device, _ in state["tables"])
     for (key, table, _, threads), bound in zip(state["tables"], bindings, strict=True):
         store._open()[key] = UnifiedTensor._of(table, bound, threads)

@@ -224,6 +224,20 @@ def test_safetensors_header(bring, tmp_path):
     campaign(20, attempt)
 
 
+def test_the_option_for_raw_rows(bring, tmp_path):
+    kinds = sorted(name for name, own in vars(torch).items() if isinstance(own, torch.dtype))
+
+    def attempt(random):
+        (path := tmp_path / "a.bin").write_bytes(data := random.randbytes(random.choice([0, 32])))
+        given = f"{random.choice(kinds)}:2".encode()
+        raw = random.choice([given, damaged_bytes(given, random)]).decode("latin-1")
+        with may_refuse(REFUSALS):
+            table = bring(nodes=path, raw=raw)["feat"]._table
+            assert table.raw(table.open()).tobytes() == data
+
+    campaign(20, attempt)
+
+
 LAYOUTS = {
     "ogb": {
         "raw/edge.csv": b"0,1\n3,1\n2,0\n",
