@@ -196,7 +196,10 @@ def _load(state: dict[str, Any]) -> Transforms:
         fits = fits and 0 not in (own.scale or ())
         if not fits or widths - {own.width} or (own.mean is None) != (own.scale is None):
             raise ValueError(f"the steps of the feature {own.name!r} do not match")
-    return of(numbers, groups)
+    made = of(numbers, groups)
+    if odd := [name for name in made._inputs() if name != name.strip().casefold()]:
+        raise ValueError(f"the transforms cannot have the column {odd[0]!r}")
+    return made
 
 
 def _fits(table: Table | None, ids: IdMap, dtype: torch.dtype) -> bool:

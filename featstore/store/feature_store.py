@@ -2,6 +2,7 @@
 
 import copy
 import os
+import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from multiprocessing import reduction
@@ -273,7 +274,11 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
 
 
 def _is_record(own: object) -> bool:
-    return isinstance(own, tuple) and len(own) == 4 and isinstance(own[1], Table)
+    match own:
+        case (key, Table(), (None | str() as device, bool()), None | int()):
+            _check_key(key)
+            return device is None or bool(re.fullmatch("cpu|cuda:[0-9]{1,3}", device))
+    return False
 
 
 def _load(state: dict[str, Any]) -> FeatureStore:

@@ -133,9 +133,11 @@ def test_a_torch_file_that_was_packed_again_or_has_no_crc(tmp_path):
     with zipfile.ZipFile(path) as old, zipfile.ZipFile(tmp_path / "b.pt", "w", 8) as new:
         for name in old.namelist():
             new.writestr(name, old.read(name))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("torch.utils.serialization.config.save.compute_crc32", False)
+    torch.serialization.set_crc32_options(False)
+    try:
         torch.save({"x": torch.from_numpy(X)}, path)
+    finally:
+        torch.serialization.set_crc32_options(True)
     for name in ("a.pt", "b.pt"):
         store = fs.import_data(tmp_path / name, out=tmp_path / "a.fs")
         assert_same(store["feat"][:], torch.from_numpy(X))

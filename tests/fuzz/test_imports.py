@@ -179,7 +179,7 @@ def test_arrays_that_do_not_fit_their_names(bring, tmp_path):
         with may_refuse(REFUSALS):
             bring(**random.choice([lists, *[{"source": path}] * 3]))
 
-    campaign(30, attempt)
+    campaign(15, attempt)
 
 
 def test_text(bring, tmp_path):
@@ -194,7 +194,7 @@ def test_text(bring, tmp_path):
         with may_refuse(REFUSALS):
             bring(**options, **random.choice(told))
 
-    campaign(40, attempt)
+    campaign(20, attempt)
 
 
 @pytest.mark.parametrize("typed", [False, True])

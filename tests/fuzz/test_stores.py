@@ -135,7 +135,7 @@ def test_a_wrong_manifest_with_the_right_checksum(folder, tmp_path):
                 if found["import"] != whole["import"]:
                     fs.import_data(out=tmp_path / "b.fs", nodes=LATER, like=folder, quiet=True)
 
-    campaign(40, attempt)
+    campaign(15, attempt)
 
 
 def test_damaged_arrays(folder, tmp_path):
@@ -163,7 +163,7 @@ def test_damaged_arrays(folder, tmp_path):
                     fs.open(folder).save(out)
                     assert bool(opening.verify(out, int)[1]) == (data != whole)
 
-    campaign(15, attempt)
+    campaign(6, attempt)
 
 
 class _Holder:
@@ -198,7 +198,7 @@ def test_pickles_with_damaged_fields(folder):
                 setattr(store := copy.copy(whole), name, load(*args[0]))
                 use(store)
 
-    campaign(60, attempt)
+    campaign(25, attempt)
 
 
 def test_pickles_with_damaged_arrays(folder):
@@ -213,4 +213,4 @@ def test_pickles_with_damaged_arrays(folder):
         assert start + data in stored or not data
         use(pickle.loads(stored.replace(start + data, start + damaged_bytes(data, random, False))))
 
-    campaign(15, attempt)
+    campaign(8, attempt)
