@@ -27,6 +27,8 @@ def whole_number(value: object, what: str, least: int = 0) -> int:
 def on_host(values: Any) -> Array:
     """A tensor on any device, an array, a view or a list, without a copy where it can be."""
     values = cupy_arrays.to_torch(values)
+    if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
+        values = [on_host(own) for own in values]  # an old NumPy makes objects of them
     if isinstance(values, torch.Tensor):
         with forks.torch_ops():
             values = values.detach().cpu()

@@ -46,7 +46,7 @@ class Embedding(torch.nn.Module):
         self._gradients: list[tuple[torch.Tensor, torch.Tensor]] = []  # each after its rows' ids
         self._optimisers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._warned = False
-        self.requires_grad_(self._learns)
+        self._set_learning(self._learns)
 
     @property
     def table(self) -> UnifiedTensor:
@@ -68,13 +68,17 @@ class Embedding(torch.nn.Module):
 
     def requires_grad_(self, requires_grad: bool = True) -> "Embedding":
         """Freeze it, or let it learn again. Loaders accept the table while it is frozen."""
-        self._learns = bool(requires_grad)
+        self._set_learning(bool(requires_grad))
+        return super().requires_grad_(requires_grad)
+
+    def _set_learning(self, learns: bool) -> None:
+        self._learns = learns
         trained.tables.pop(self, None)
-        if self._learns:
+        if learns:
             trained.tables[self] = self.table._table
-        return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        super().zero_grad(set_to_none)
         self._gradients.clear()
 
     def extra_repr(self) -> str:
@@ -97,10 +101,11 @@ class Embedding(torch.nn.Module):
         self._dtype = moved.dtype
         if moved.device != device:
             self._view = self._view.to(moved.device)
-        return self
+        return super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         destination[f"{prefix}weight"] = self.weight
+        super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(
         self,
@@ -113,7 +118,9 @@ class Embedding(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         name, shape = f"{prefix}weight", self.table.shape
-        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key != name]
+        reports = missing_keys, unexpected_keys, error_msgs
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, *reports)
+        unexpected_keys[:] = [key for key in unexpected_keys if key != name]
         if name not in state_dict:
             missing_keys.append(name)
         elif (found := getattr(state_dict[name], "shape", None)) != shape:

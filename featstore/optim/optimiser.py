@@ -14,8 +14,11 @@ from featstore.nn.embedding import Embedding
 from featstore.optim import gradients, mail, update
 from featstore.optim.mail import Mail
 from featstore.runtime import forks
+from featstore.runtime.messages import warn
 from featstore.tensor import trained
 from featstore.tensor.table import Table
+
+_MOST_SKIPS = 3  # in a row at one loss scale, before a warning
 
 
 class _Member(NamedTuple):
@@ -37,12 +40,14 @@ class Optimiser(torch.optim.Optimizer):
     def __init__(self, embeddings: Iterable[Any], defaults: dict[str, Any]) -> None:
         self._members: dict[torch.Tensor, _Member] = {}
         self._size = _ranks()
+        self._skips = 0.0, 0  # a loss scale, and the steps in a row that have overflowed at it
         if isinstance(embeddings, Embedding) or not isinstance(embeddings, Iterable):
             raise TypeError(f"an optimiser takes a list of Embeddings, not {embeddings!r}")
         if not (given := list(embeddings)):
             raise ValueError("an optimiser takes a list of Embeddings, and not their parameters()")
         grouped = all(isinstance(own, dict) for own in given)
         super().__init__(given if grouped else [{"params": given}], defaults)
+        self.register_state_dict_post_hook(type(self)._add_moments)  # before the user's hooks
 
     def _numbers(self, group: Mapping[str, Any], step: int) -> Numbers:
         """For the step with this number, from 1. Raise for a setting that is out of range."""
@@ -113,7 +118,7 @@ class Optimiser(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         for member in self._members.values():
-            member.embedding.zero_grad()
+            member.embedding._gradients.clear()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Apply the gradients of all ranks, and drop them. On return every rank sees the result."""
@@ -132,8 +137,9 @@ class Optimiser(torch.optim.Optimizer):
                     for group, member, state in self._each()
                 ]
             if scale is not None and self._has_overflowed():
-                self.zero_grad()
+                self._skip(scale)
                 return loss
+            self._skips = 0.0, 0
             for member, state, numbers in work:
                 self._step(member, state, numbers)
         return loss
@@ -152,6 +158,16 @@ class Optimiser(torch.optim.Optimizer):
         parts = [part for member in self._members.values() for part in member.embedding._gradients]
         found = not all(values.isfinite().all() for _, values in parts)
         return mail.anywhere(found) if self._size > 1 else found
+
+    def _skip(self, scale: float) -> None:
+        self.zero_grad()
+        self._skips = scale, 1 + self._skips[1] * (scale >= self._skips[0])
+        if self._skips[1] == _MOST_SKIPS:
+            warn(
+                "an Embedding does not learn: its gradients keep overflowing at the loss scale "
+                f"{scale:g}, which a GradScaler lowers only for torch's parameters. Give the "
+                "scaler a lower init_scale, or use bfloat16."
+            )
 
     def _plan(
         self, group: Mapping[str, Any], state: Mapping[str, Any], scale: float | None
@@ -173,7 +189,7 @@ class Optimiser(torch.optim.Optimizer):
             if own is not None:
                 update.apply(tables, own, numbers, embedding.table.cpu_threads)
                 state["step"] += 1
-            embedding.zero_grad()
+            embedding._gradients.clear()
         if post is not None:
             post.finish()
 
@@ -181,14 +197,17 @@ class Optimiser(torch.optim.Optimizer):
         tensors = [own for table in member.state for own in table.tensor(table.open()).unbind(1)]
         return dict(zip(self._STATE, tensors, strict=True))
 
-    def state_dict(self) -> dict[str, Any]:
-        """As torch's. Its tensors are the shared tables themselves."""
+    def _add_moments(self: Any, state_dict: dict[str, Any]) -> dict[str, Any]:
+        """The tensors of a state dict are the shared tables themselves."""
         states = [state | self._moments(member) for _, member, state in self._each()]
-        return super().state_dict() | {"state": dict(enumerate(states))}
+        return state_dict | {"state": dict(enumerate(states))}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Collective. Rank 0 copies the state into the shared tables."""
         with groups.together("load_state_dict", self._size > 1):
+            state_dict = dict(state_dict)
+            for before in self._optimizer_load_state_dict_pre_hooks.values():
+                state_dict = before(self, state_dict) or state_dict
             states = self._check_state(state_dict)
         with groups.together("load_state_dict", self._size > 1), forks.torch_ops():
             for given, (_, member, state) in zip(states, self._each(), strict=True):
@@ -197,6 +216,8 @@ class Optimiser(torch.optim.Optimizer):
                     own.copy_(given[name])
         for group, own in zip(self.param_groups, state_dict["param_groups"], strict=True):
             group.update(own | {"params": group["params"]})
+        for after in self._optimizer_load_state_dict_post_hooks.values():
+            after(self)
 
     def _check_state(self, state_dict: dict[str, Any]) -> list[dict[str, Any]]:
         saved = state_dict["param_groups"]

@@ -10,6 +10,7 @@ from featstore.kernels import cpu
 from featstore.memory import queued, wrapped
 from featstore.runtime import forks, placement
 from featstore.runtime.messages import format_size, warn
+from featstore.tensor import wrapper_tensors
 from featstore.tensor.table import Table
 
 Data = torch.Tensor | npt.NDArray[Any]
@@ -62,7 +63,7 @@ def as_tensor(array: npt.NDArray[Any]) -> torch.Tensor:
 
 
 def wrap(data: Data) -> Table:
-    dtype = element_type(data)
+    dtype, data = element_type(data), wrapper_tensors.unwrap(data)
     if reason := obstacle(data):
         table = copy(data, "the table")
         warn(
@@ -77,7 +78,7 @@ def wrap(data: Data) -> Table:
 
 def copy(data: Data, label: str) -> Table:
     """Copy `data` once, whatever its layout or device, straight into shared memory."""
-    dtype = element_type(data)
+    dtype, data = element_type(data), wrapper_tensors.unwrap(data)
     table = Table.allocate(data.shape, dtype, label)
     region = table.open()
     if not table.nbytes:

@@ -51,7 +51,7 @@ def select(table: Table, key: Any) -> Selection:
 def is_plain(key: object) -> TypeGuard[torch.Tensor]:
     """Whether kernels can take this key as it is."""
     return (
-        isinstance(key, torch.Tensor)
+        type(key) is torch.Tensor  # a subclass may only wrap its values
         and key.dtype in _ID_TYPES
         and (key.is_cuda or key.is_cpu)
         and key.is_contiguous()

@@ -16,7 +16,17 @@ from featstore.kernels.dtypes import check_cast
 from featstore.kernels.rows import BadId
 from featstore.memory import budgets
 from featstore.runtime import devices, forks
-from featstore.tensor import binding, cache, cupy_arrays, inputs, keys, reads, scatter, subclasses
+from featstore.tensor import (
+    binding,
+    cache,
+    cupy_arrays,
+    inputs,
+    keys,
+    reads,
+    scatter,
+    subclasses,
+    wrapper_tensors,
+)
 from featstore.tensor import hotness as hot
 from featstore.tensor.binding import Binding
 from featstore.tensor.gather import Gatherer
@@ -183,6 +193,7 @@ class UnifiedTensor:
             check_cast(table.dtype, dtype)
         device = self._bind()
         if out is not None:
+            out = wrapper_tensors.unwrap(out)
             reads.check_out(table, ids, out, dtype, device)
             if not out.is_inference():  # so that autograd notices if it still needs the old values
                 torch.autograd.graph.increment_version(out)

@@ -1,6 +1,7 @@
 """GraphBolt's own loader on our store, and its own reader as an oracle for our importer."""
 
 import importlib
+import pickle
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import yaml
 
 import featstore as fs
 from featstore.tensor.table import Table
-from tests.support import assert_same
+from tests.support import ROOT, assert_same
 
 dgl = pytest.importorskip("dgl")
 gb = pytest.importorskip("dgl.graphbolt")
@@ -162,3 +163,14 @@ def test_an_import_agrees_with_graphbolts_own_reader(tmp_path):
     ids, labels = theirs.tasks[0].train_set[:]["paper"]
     assert store["paper", "train_ids"][:].tolist() == ids.tolist()
     assert store["paper", "label"][ids].tolist() == labels.tolist()
+
+
+def test_version_1_pickles_open():
+    store, feature, storage = pickle.loads((ROOT / "tests/data/version1-dgl.pickle").read_bytes())
+    ids = torch.tensor([2])
+    for rows in (
+        store.read("node", None, "feat", ids),
+        feature.read(ids),
+        storage.fetch(ids, "cpu"),
+    ):
+        assert rows.tolist() == [7]

@@ -9,7 +9,7 @@ import torch
 
 import featstore as fs
 from tests.graphs import ABOUT, CITES, COUNTS, WRITES, plain_store, random_edges, typed_edges
-from tests.support import assert_same
+from tests.support import ROOT, assert_same
 
 geometric = pytest.importorskip("torch_geometric")
 pyg = pytest.importorskip("featstore.integrations.pyg")
@@ -386,9 +386,16 @@ def test_other_mistakes(data, hetero):
         (ValueError, "triplet", lambda: links(data, [2], None, data.y, neg_sampling="triplet")),
         (ValueError, "src_weight", lambda: links(data, [2], neg_sampling=wrong)),
         (TypeError, "send the data", lambda: pickle.dumps(loader)),
+        (ValueError, "batch_size cannot be changed", lambda: setattr(loader, "batch_size", 9)),
     ]:
         with pytest.raises(error, match=message):
             action()
+
+
+def test_version_1_pickles_open():
+    *pair, sampler = pickle.loads((ROOT / "tests/data/version1-pyg.pickle").read_bytes())
+    (batch,) = geometric.loader.NodeLoader(tuple(pair), sampler, torch.tensor([0]))
+    assert batch.x.tolist() == [5, 6, 7]
 
 
 @pytest.mark.parametrize("typed", [False, True])

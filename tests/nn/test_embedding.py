@@ -63,6 +63,23 @@ def test_state_dict_has_the_table_itself(embedding):
     assert embedding.weight.eq(1).all()
 
 
+def test_a_subclass_keeps_parameters_and_hooks_of_its_own(embedding):
+    class Projected(fs.nn.Embedding):
+        def __init__(self, table):
+            super().__init__(table)
+            self.gain, self.out = torch.nn.Parameter(torch.ones(1)), torch.nn.Linear(3, 1)
+
+    module = Projected(embedding.table).double().requires_grad_(False)
+    assert {(own.dtype, own.requires_grad) for own in module.parameters()} == {
+        (torch.double, False)
+    }
+    state = module.state_dict()
+    assert list(state) == ["weight", "gain", "out.weight", "out.bias"]
+    module._register_load_state_dict_pre_hook(lambda own, *_: own.update(gain=own.pop("old")))
+    module.load_state_dict(state | {"old": torch.zeros(1)})
+    assert module.gain.item() == 0
+
+
 def test_moves_and_copies(embedding, device):
     assert embedding.cpu()([1]).is_cpu
     rows = embedding.to(device).half()([1])

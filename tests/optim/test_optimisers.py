@@ -43,7 +43,8 @@ def by_torch(name, width=12):
     embedding = torch.nn.Embedding.from_pretrained(start(width), freeze=False, sparse=True)
     optimiser = RULES[name][0](embedding.parameters(), **RULES[name][1])
     train(embedding, optimiser, range(100))
-    return embedding.weight.detach(), optimiser.state[embedding.weight]
+    state = {key: own for key, own in optimiser.state[embedding.weight].items() if own is not None}
+    return embedding.weight.detach(), state
 
 
 def ours(name, table):
@@ -193,6 +194,30 @@ def test_a_grad_scaler_unscales_and_skips(device):
         scaler.step(optimisers[1])
 
 
+def test_an_overflow_that_the_scaler_cannot_see_is_told():
+    embedding = fs.nn.Embedding(fs.UnifiedTensor(torch.zeros(3), "cpu")).half()
+    dense, scaler = torch.ones(1, requires_grad=True), torch.amp.GradScaler("cpu")
+    optimisers = torch.optim.SGD([dense], 0), fs.optim.SGD([embedding], lr=1)
+    with pytest.warns(
+        fs.FeatstoreWarning, match="keep overflowing at the loss scale 65536"
+    ) as told:
+        for _ in range(5):
+            scaler.scale((embedding([1]).float() + dense).sum()).backward()
+            for optimiser in optimisers:
+                scaler.step(optimiser)
+            scaler.update()
+    assert len(told) == 1
+
+
+def test_state_dict_hooks_run():
+    optimiser, seen = ours("Adagrad", start())[1], []
+    optimiser.register_state_dict_post_hook(lambda _, state: seen.extend(state["state"][0]))
+    optimiser.register_load_state_dict_pre_hook(lambda _, state: state["inner"])
+    optimiser.register_load_state_dict_post_hook(lambda _: seen.append("loaded"))
+    optimiser.load_state_dict({"inner": optimiser.state_dict()})
+    assert seen == ["step", "sum", "loaded"]
+
+
 def test_state_is_handed_out_in_place_and_loaded_into_place():
     embedding, optimiser = ours("Adam", start())
     state = optimiser.state_dict()["state"][0]["exp_avg"]
@@ -213,7 +238,7 @@ def test_mistakes():
     for error, message, action in [
         (TypeError, "takes a list of Embeddings", lambda: adam(one)),
         (TypeError, "not a Parameter", lambda: adam(torch.nn.Linear(1, 1).parameters())),
-        (ValueError, "empty parameter list", lambda: adam([])),
+        (ValueError, "not their parameters", lambda: adam([])),
         (ValueError, "a table twice", lambda: adam([one, fs.nn.Embedding(one.weight[9:])])),
         (ValueError, "lr must be 0 or more", lambda: adam([one], lr=-1)),
         (ValueError, "a beta must be 0 or more, and below 1", lambda: adam([one], betas=(0.9, 1))),

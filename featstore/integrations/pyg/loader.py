@@ -17,6 +17,8 @@ from featstore.runtime.messages import warn
 from featstore.store.feature_store import Key
 from featstore.tensor.stats import Stats
 
+_FIXED = ("batch_size", "drop_last", "dataset", "input_nodes", "edge_label_index", "neg_sampling")
+
 
 class Loader:
     """A subclass calls `__init__`, and then `_start`."""
@@ -32,6 +34,11 @@ class Loader:
         self._told: set[str] = set()
         self._told_of_ranks = False
         self._inner: loader.Loader | None = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in _FIXED and name in vars(self):
+            raise ValueError(f"a loader's {name} cannot be changed; make another loader")
+        super().__setattr__(name, value)
 
     def _sampler(
         self, num_neighbors: Any, seed: int, replace: bool, weight_attr: str | None
@@ -110,7 +117,7 @@ class Loader:
         return out
 
     def set_epoch(self, epoch: int) -> None:
-        """As for `featstore.NeighborLoader`, and so are the methods below."""
+        """Choose the next iteration's epoch."""
         self._seeding.schedule.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:

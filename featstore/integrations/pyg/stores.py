@@ -125,7 +125,8 @@ class FeatureStore(pyg.FeatureStore):  # type: ignore[misc]
         return tuple(view.shape if attr.index is None else view[attr.index].shape)
 
     def get_all_tensor_attrs(self) -> list[Any]:
-        """New objects, as loaders change them. They would fetch edge tables by node id."""
+        """The node tables. Edge tables are left out, as loaders would fetch them by node id."""
+        # New objects, as loaders change them.
         return [pyg.TensorAttr(*place) for place in self._listed()]
 
 
