@@ -83,7 +83,7 @@ def test_four_threads_and_two_callers_give_what_one_thread_does(monkeypatch):
         store["feat"][ids] = values[edges[1, :40_000]]
         sampler = fs.NeighborSampler(store.graph, [5, 5], weights=edges[1] % 7)
         chances = visits.chances(sampler, {None: torch.full((nodes,), 0.1)}, values.device)[None]
-        options = {"exclude_targets": True, "features": "feat", "edge_ids": True, "device": "cpu"}
+        options = {"exclude_pairs": True, "features": "feat", "edge_ids": True, "device": "cpu"}
         batches = list(fs.LinkLoader(store, edges[:, :8000], [8, 3], 4000, **options))
         weights, state = values.clone(), torch.zeros(nodes, 64)
         target = steps.Target(weights.data_ptr(), state.data_ptr(), 2)
