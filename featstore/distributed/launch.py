@@ -91,9 +91,7 @@ def launch(fn: Callable[..., Result], *args: Any, workers: int | None = None) ->
 
 
 def _memory_file(cleanup: contextlib.ExitStack) -> int:
-    fd = memfd.create("featstore-launch")
-    cleanup.callback(os.close, fd)
-    return fd
+    return cleanup.enter_context(memfd.create("featstore-launch")).fd
 
 
 @contextlib.contextmanager

@@ -17,9 +17,10 @@ from multiprocessing import reduction
 from typing import Any, NamedTuple, TypeVar
 
 from featstore.distributed import groups, hosts
+from featstore.memory.descriptor import Descriptor
 from featstore.memory.mapped import MappedFile
 from featstore.memory.region import Region
-from featstore.memory.segment import Descriptor, Segment
+from featstore.memory.segment import Segment
 
 Shared = TypeVar("Shared")
 _Sent = Segment | MappedFile | Descriptor

@@ -109,6 +109,13 @@ class Background(Generic[Item]):
         """End the thread and clean up. A consumer that asks for more gets an error."""
         if self.is_inherited() or self._stopped:
             return
+        try:
+            self._stop()
+        except KeyboardInterrupt:  # the GPU may still be using what the clean-up frees
+            self._stop()
+            raise
+
+    def _stop(self) -> None:
         self._stopped = True
         self._spent.put(None)
         self._ready.put(None)
@@ -121,9 +128,9 @@ class Background(Generic[Item]):
             self._thread.join()
 
     def _finish(self) -> None:
-        clean_up, self._clean_up = self._clean_up, None
-        if clean_up is not None:
-            clean_up()
+        if self._clean_up is not None:
+            self._clean_up()
+            self._clean_up = None
 
 
 _started: weakref.WeakSet[Background[Any]] = weakref.WeakSet()

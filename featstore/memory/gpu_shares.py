@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from featstore.memory.segment import Descriptor
+from featstore.memory.descriptor import Descriptor
 from featstore.runtime.driver import CudaError, bindings, get_driver
 
 

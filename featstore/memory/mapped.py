@@ -10,6 +10,7 @@ from multiprocessing import reduction
 from typing import Any
 
 from featstore.memory import segment
+from featstore.memory.descriptor import Descriptor
 from featstore.memory.region import Region
 from featstore.runtime import cgroups
 from featstore.runtime.driver import CudaError
@@ -23,36 +24,34 @@ class MappedFile(Region):
 
     shared = True
 
-    def __init__(self, fd: int, path: str, checksum: str | None) -> None:
-        """Take ownership of `fd`. Without a checksum the file is unfinished, and writable."""
-        self.fd, self.path, self.checksum = fd, path, checksum
-        weakref.finalize(self, os.close, fd).atexit = False
-        nbytes = os.fstat(fd).st_size
-        mapping = segment.Mapping(fd, nbytes, writable=checksum is None)
+    def __init__(self, file: Descriptor, path: str, checksum: str | None) -> None:
+        """Without a checksum the file is unfinished, and writable."""
+        self._file, self.fd, self.path, self.checksum = file, file.fd, path, checksum
+        nbytes = os.fstat(self.fd).st_size
+        mapping = segment.Mapping(self.fd, nbytes, writable=checksum is None)
         super().__init__(mapping.address, nbytes, mapping, writable=checksum is None)
 
     @classmethod
     def attach(cls, fd: int, path: str, checksum: str) -> "MappedFile":
         """Take ownership of `fd`. A process maps and pins a file once."""
-        status = os.fstat(fd)
-        key = status.st_dev, status.st_ino, path, checksum
-        if (known := _attached.get(key)) is None:
-            os.set_inheritable(fd, False)
-            known = _attached[key] = cls(fd, path, checksum)
+        if (known := _attached.get(key := _key(fd, path, checksum))) is None:
+            known = _attached[key] = cls(Descriptor(fd), path, checksum)
         elif fd != known.fd:
             os.close(fd)
         return known
 
     @classmethod
     def open(cls, path: str, nbytes: int, checksum: str, what: str) -> "MappedFile":
-        fd = open_regular(path, what)
-        if (size := os.fstat(fd).st_size) != nbytes:
-            os.close(fd)
+        file = _regular(path, what)
+        if (size := os.fstat(file.fd).st_size) != nbytes:
+            file.close()
             raise ValueError(
                 f"{path}, the file of {what}, is {'truncated' if size < nbytes else 'too long'}: "
                 f"it has {size:,} bytes and should have {nbytes:,}"
             )
-        return cls.attach(fd, path, checksum)
+        if (known := _attached.get(key := _key(file.fd, path, checksum))) is None:
+            known = _attached[key] = cls(file, path, checksum)
+        return known
 
     def attachment(self) -> tuple[Any, ...]:
         """A function that makes this region from a descriptor, and its other arguments."""
@@ -85,10 +84,20 @@ class MappedFile(Region):
         raise TypeError("a mapped file travels only by handle")
 
 
+def _key(fd: int, path: str, checksum: str) -> tuple[Any, ...]:
+    status = os.fstat(fd)
+    return status.st_dev, status.st_ino, path, checksum
+
+
 def open_regular(path: str, what: str) -> int:
-    """A descriptor for reading. A link could lead anywhere, and a pipe would block."""
+    """A descriptor for reading, to be given straight to `open`."""
+    return _regular(path, what).duplicate()
+
+
+def _regular(path: str, what: str) -> Descriptor:
+    """A link could lead anywhere, and a pipe would block."""
     try:
-        fd = os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK | os.O_CLOEXEC)
+        file = Descriptor.open(os.open, path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
     except OSError as error:
         if error.errno == errno.ELOOP:
             raise ValueError(
@@ -96,10 +105,10 @@ def open_regular(path: str, what: str) -> int:
                 "folder; copy the store with `cp -rL`"
             ) from None
         raise type(error)(error.errno, f"{error.strerror}: {path}, the file of {what}") from None
-    if not stat.S_ISREG(os.fstat(fd).st_mode):
-        os.close(fd)
+    if not stat.S_ISREG(os.fstat(file.fd).st_mode):
+        file.close()
         raise ValueError(f"{path}, the file of {what}, is not a regular file")
-    return fd
+    return file
 
 
 _attached: weakref.WeakValueDictionary[tuple[Any, ...], MappedFile] = weakref.WeakValueDictionary()

@@ -4,20 +4,22 @@ import ctypes
 import fcntl
 import os
 
+from featstore.memory.descriptor import Descriptor
+
 _CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
 _ADD_SEALS, _SEAL_SHRINK, _SEAL_GROW = 1033, 2, 4
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
-def create(name: str) -> int:
+def create(name: str) -> Descriptor:
     """A new empty file that only this user can open."""
-    fd: int = _libc.memfd_create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING)
-    if fd < 0:
+    file = Descriptor.open(_libc.memfd_create, name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING)
+    if file.fd < 0:
         code = ctypes.get_errno()
         raise OSError(code, f"cannot create shared memory: {os.strerror(code)}; see `ulimit -n`")
-    os.fchmod(fd, 0o600)
-    return fd
+    os.fchmod(file.fd, 0o600)
+    return file
 
 
 def fix_size(fd: int, nbytes: int) -> None:

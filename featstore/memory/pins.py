@@ -2,6 +2,10 @@
 
 The driver refuses a range that overlaps a registered one. So a request shares the pins that it
 overlaps and registers only the gaps; kernels read across adjacent registrations.
+
+Memory that is freed while pinned would show its old bytes in place of the next table at that
+address. Ctrl-C may come at any step, so a pin is on record, and keeps its memory alive, from before
+it is made until after it is undone; and a release that was cut short is done again.
 """
 
 import collections
@@ -31,8 +35,8 @@ class _Pin:
     start: int
     end: int
     device: int
-    read_only: bool
-    users: int = 0
+    leases: set["Lease"]
+    read_only: bool = False
 
 
 @dataclass(eq=False)
@@ -43,7 +47,6 @@ class Lease:
     end: int
     owner: object
     devices: set[int] = field(default_factory=set)
-    pins: list[_Pin] = field(default_factory=list)
     pid: int = field(default_factory=os.getpid)
 
 
@@ -55,13 +58,23 @@ class Registry:
     def _reset(self) -> None:
         self._pins: list[_Pin] = []
         self._released: collections.deque[Lease] = collections.deque()
+        self._users: dict[Lease, weakref.ref[object]] = {}
         self._lock = threading.Lock()
 
     def acquire(
-        self, device: int, address: int, nbytes: int, owner: object, writable: bool = True
+        self,
+        device: int,
+        address: int,
+        nbytes: int,
+        owner: object,
+        writable: bool = True,
+        user: object = None,
     ) -> Lease:
-        """Pin a range, or raise `CudaError` and leave everything as it was."""
+        """Pin a range for as long as `user` lives, or raise `CudaError` and change nothing."""
         lease = Lease(address, address + nbytes, owner)
+        if user is not None:
+            self.tie(lease, user)
+        self._find_orphans()
         self._drain()
         try:
             with self._lock:
@@ -81,6 +94,24 @@ class Registry:
             raise CudaError(f"GPU {device} does not see pinned memory at its host address")
         lease.devices.add(device)
 
+    def tie(self, lease: Lease, user: object) -> None:
+        """Release the lease when `user` has gone. The driver cleans up after an exiting process."""
+        self._users[lease] = weakref.ref(user)
+        weakref.finalize(user, self.release, lease).atexit = False
+
+    def release_for(self, user: object) -> None:
+        """Release now what is tied to `user`."""
+        if leases := self._tied_to(user):
+            self._released.extend(leases)
+            self.flush()
+
+    def _tied_to(self, user: object) -> list[Lease]:
+        return [lease for lease, own in self._users.copy().items() if own() is user]
+
+    def _find_orphans(self) -> None:
+        """Ctrl-C cancels the finaliser that it meets."""
+        self._released.extend(self._tied_to(None))
+
     def release(self, lease: Lease) -> None:
         """Give up a lease once the kernels that may read through it have run.
 
@@ -99,34 +130,44 @@ class Registry:
 
     def flush(self) -> None:
         """Finish the releases that were put off, waiting for the lock if need be."""
+        self._find_orphans()
         self._drain(wait=True)
 
     def _drain(self, wait: bool = False) -> None:
         while self._released and not self._driver().is_capturing():
-            if not self._lock.acquire(blocking=wait):
-                return  # the holder drains when it is done
+            taken: list[bool] = []
             try:
+                taken.extend(map(self._lock.acquire, [wait]))  # with no gap for Ctrl-C
+                if taken == [False]:
+                    return  # the holder drains when it is done
                 if self._released:
-                    self._drop(self._released.popleft())
+                    self._drop(self._released[0])
+                    self._released.popleft()
             finally:
-                self._lock.release()
+                if taken == [True]:
+                    self._lock.release()
 
     def _cover(self, lease: Lease, device: int, writable: bool) -> None:
         for pin in self._pins:
             if pin.start < lease.end and lease.start < pin.end:
                 if writable and pin.read_only:
                     raise CudaError("a part of it is already pinned read-only")
-                pin.users += 1
-                lease.pins.append(pin)
+                pin.leases.add(lease)
         driver = self._driver()
-        for start, end in list(_gaps(lease)):
+        for start, end in list(_gaps(lease, self._pins_of(lease))):
             # What torch or the user has pinned is borrowed, and never unpinned by us.
             while start < end and driver.mapped_address(device, start) is not None:
                 start = max(start + 1, driver.pinned_end(device, start))
             if start < end:
-                pin = _Pin(start, end, device, self._register(device, start, end, writable), 1)
-                self._pins.append(pin)
-                lease.pins.append(pin)
+                self._pins.append(pin := _Pin(start, end, device, {lease}))
+                try:
+                    pin.read_only = self._register(device, start, end, writable)
+                except CudaError:
+                    self._pins.remove(pin)
+                    raise
+
+    def _pins_of(self, lease: Lease) -> list[_Pin]:
+        return [pin for pin in self._pins if lease in pin.leases]
 
     def _register(self, device: int, start: int, end: int, writable: bool) -> bool:
         """Return whether the pin is read-only: the last resort, as writers cannot share it."""
@@ -140,24 +181,26 @@ class Registry:
         return False
 
     def _drop(self, lease: Lease) -> None:
-        # These calls fail only in a context that is already dead, which runs no kernels, and
-        # whose error reaches the user through torch.
+        # These calls fail only if they are repeated after Ctrl-C, or in a context that is already
+        # dead, which runs no kernels, and whose error reaches the user through torch.
         for device in lease.devices:
             with contextlib.suppress(CudaError):
                 self._driver().synchronize(device)
-        while lease.pins:
-            pin = lease.pins.pop()
-            pin.users -= 1
-            if pin.users == 0:
-                self._pins.remove(pin)
-                with contextlib.suppress(CudaError):
-                    self._driver().unregister(pin.device, pin.start)
+        for pin in self._pins_of(lease):
+            if len(pin.leases) > 1:
+                pin.leases.remove(lease)
+                continue
+            with contextlib.suppress(CudaError):
+                self._driver().unregister(pin.device, pin.start)
+            self._pins.remove(pin)
+        lease.devices.clear()
         lease.owner = None
+        self._users.pop(lease, None)
 
 
-def _gaps(lease: Lease) -> Iterator[tuple[int, int]]:
+def _gaps(lease: Lease, held: list[_Pin]) -> Iterator[tuple[int, int]]:
     reached = lease.start
-    for pin in sorted(lease.pins, key=lambda pin: pin.start):
+    for pin in sorted(held, key=lambda pin: pin.start):
         if reached < pin.start:
             yield reached, pin.start
         reached = pin.end
@@ -166,6 +209,7 @@ def _gaps(lease: Lease) -> Iterator[tuple[int, int]]:
 
 
 registry = Registry()
+forks.abandon(registry)  # kernels may be reading while Python shuts down
 
 
 def retire_with(user: object, device: int, memory: object) -> None:
@@ -173,11 +217,11 @@ def retire_with(user: object, device: int, memory: object) -> None:
 
     `record_stream` would not do: under RMM's allocator it has no effect.
     """
-    weakref.finalize(user, registry.release, Lease(0, 0, memory, {device})).atexit = False
+    registry.tie(Lease(0, 0, memory, {device}), user)
 
 
 def _forget_in_child() -> None:
-    forks.abandon(registry._released)
+    forks.abandon(vars(registry).copy())
     registry._reset()
 
 

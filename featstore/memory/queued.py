@@ -35,9 +35,9 @@ class Work:
         if (self.queued if to_write else self.written) > self.finished:
             queued, writers, readers = self.queued, bool(self.writers), bool(self.readers)
             torch.cuda.synchronize(self.device)
-            self.finished = queued
             if writers or readers:
                 self.note(writes=writers)
+            self.finished = queued
 
 
 _noted: dict[int, weakref.ref[Work]] = {}

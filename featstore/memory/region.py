@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import threading
-import weakref
 from typing import Any
 
 import numpy as np
@@ -35,7 +34,6 @@ class Region:
         self.writable = writable
         self._owner = owner
         self._lease: pins.Lease | None = None
-        self._release: weakref.finalize[Any, Any] | None = None
         self._refusals: dict[int, str] = {}
         self._work: dict[int, queued.Work] = {}
         self._pinning = threading.Lock()
@@ -60,19 +58,15 @@ class Region:
         return PIN_REMEDY
 
     def _pin(self, device: int) -> None:
-        registry = pins.registry
         if self._lease is not None:
-            return registry.extend(self._lease, device)
-        lease = registry.acquire(device, self.address, self.nbytes, self._owner, self.writable)
-        self._lease = lease
-        self._release = weakref.finalize(self, registry.release, lease)
-        self._release.atexit = False  # the driver cleans up after an exiting process
+            return pins.registry.extend(self._lease, device)
+        self._lease = pins.registry.acquire(
+            device, self.address, self.nbytes, self._owner, self.writable, user=self
+        )
 
     def unpin(self) -> None:
-        if self._release is not None:
-            self._release()
-            pins.registry.flush()
-        self._lease = self._release = None
+        self._lease = None
+        pins.registry.release_for(self)
         self._refusals.clear()
         self._work.clear()
 

@@ -10,7 +10,10 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import reduction
 from typing import Any
 
+import numpy as np
+
 from featstore.memory import memfd
+from featstore.memory.descriptor import Descriptor
 from featstore.memory.region import Region
 from featstore.runtime import cgroups, placement
 from featstore.runtime.messages import format_size
@@ -24,7 +27,6 @@ _UNCHECKED_BYTES = 1 << 20  # too little to be worth reading the limits for
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_ssize_t
 _libc.mmap.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int] * 3 + [ctypes.c_long]
-_libc.munmap.argtypes = [ctypes.c_size_t] * 2
 _libc.madvise.argtypes = [ctypes.c_size_t] * 2 + [ctypes.c_int]
 
 
@@ -36,36 +38,21 @@ class Mapping:
     """A file mapped at a multiple of the huge page size, which Python's mmap cannot ask for."""
 
     def __init__(self, fd: int, nbytes: int, writable: bool = True) -> None:
-        span = nbytes + HUGE_PAGE
-        start = self._map(0, span, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-        weakref.finalize(self, _libc.munmap, start, span).atexit = False
-        self.address = self._map(
-            -(-start // HUGE_PAGE) * HUGE_PAGE,
-            nbytes,
-            mmap.PROT_READ | mmap.PROT_WRITE * writable,
-            mmap.MAP_SHARED | _MAP_FIXED,
-            fd,
-        )
-
-    @staticmethod
-    def _map(address: int, nbytes: int, protection: int, flags: int, fd: int) -> int:
-        mapped: int = _libc.mmap(address, nbytes, protection, flags, fd, 0)
-        if mapped == -1:
-            cause = os.strerror(ctypes.get_errno())
-            raise MemoryError(f"cannot map {format_size(nbytes)}: {cause}; see `ulimit -v`")
-        return mapped
+        try:
+            # The file goes over this room. Python unmaps it natively, which Ctrl-C cannot cancel.
+            self._room = mmap.mmap(-1, nbytes + HUGE_PAGE, mmap.MAP_PRIVATE, prot=0)
+        except OSError as error:
+            raise _cannot_map(nbytes, error.errno) from None
+        start = np.frombuffer(self._room, np.uint8).ctypes.data
+        self.address = start + -start % HUGE_PAGE
+        protection = mmap.PROT_READ | mmap.PROT_WRITE * writable
+        if _libc.mmap(self.address, nbytes, protection, mmap.MAP_SHARED | _MAP_FIXED, fd, 0) == -1:
+            raise _cannot_map(nbytes, ctypes.get_errno())
 
 
-class Descriptor:
-    """A file descriptor that is closed with this object, and that `share` can pass."""
-
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-        os.set_inheritable(fd, False)
-        weakref.finalize(self, os.close, fd).atexit = False
-
-    def attachment(self) -> tuple[Any, ...]:
-        return (Descriptor,)
+def _cannot_map(nbytes: int, code: int | None) -> MemoryError:
+    cause = os.strerror(code or errno.ENOMEM)
+    return MemoryError(f"cannot map {format_size(nbytes)}: {cause}; see `ulimit -v`")
 
 
 class Segment(Region):
@@ -73,12 +60,11 @@ class Segment(Region):
 
     shared = True
 
-    def __init__(self, fd: int) -> None:
-        """Take ownership of `fd`. Use `create` or `attach`."""
-        self.fd = fd
-        weakref.finalize(self, os.close, fd).atexit = False
-        status = os.fstat(fd)
-        mapping = Mapping(fd, status.st_size)
+    def __init__(self, file: Descriptor) -> None:
+        """Use `create` or `attach`."""
+        self._file, self.fd = file, file.fd
+        status = os.fstat(self.fd)
+        mapping = Mapping(self.fd, status.st_size)
         super().__init__(mapping.address, status.st_size, mapping)
         _attached[status.st_dev, status.st_ino] = self
 
@@ -92,17 +78,13 @@ class Segment(Region):
                     f"{purpose} needs {format_size(nbytes)} of memory, "
                     f"but {bound} has only {format_size(available)} left"
                 )
-        fd = memfd.create("featstore")
-        try:
-            memfd.fix_size(fd, -(-(nbytes + TRAILER_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE)
-        except BaseException:
-            os.close(fd)
-            raise
-        segment = cls(fd)
+        file = memfd.create("featstore")
+        memfd.fix_size(file.fd, -(-(nbytes + TRAILER_BYTES) // mmap.PAGESIZE) * mmap.PAGESIZE)
+        segment = cls(file)
         try:
             segment._populate()
         except OSError as error:
-            del segment
+            del segment, file
             raise MemoryError(
                 f"{purpose} needs {format_size(nbytes)} of memory, "
                 f"but the kernel refused it: {error.strerror}"
@@ -115,8 +97,7 @@ class Segment(Region):
         status = os.fstat(fd)
         known = _attached.get((status.st_dev, status.st_ino))
         if known is None:
-            os.set_inheritable(fd, False)
-            return cls(fd)
+            return cls(Descriptor(fd))
         if fd != known.fd:
             os.close(fd)
         return known

@@ -76,8 +76,8 @@ _stamped: weakref.WeakValueDictionary[int, Region] = weakref.WeakValueDictionary
 def of(region: Region, *state: Any) -> Stamps:
     """The region's stamps, which are valid while it lives. Call this under `region.guard`."""
     if region.stamps is None:
+        _stamped[id(region)] = region  # first, or Ctrl-C could leave stamps that no write marks
         vars(region).setdefault("stamps", Stamps(region, *state))
-        _stamped[id(region)] = region
     return cast(Stamps, region.stamps)
 
 
@@ -88,5 +88,7 @@ def announce(region: Region, offsets: npt.NDArray[np.int64], nbytes: int) -> Non
     end = region.address + region.nbytes
     for reference in _stamped.valuerefs():
         other = reference()
-        if other and other.address < end and region.address < other.address + other.nbytes:
+        if other is None or other.stamps is None:
+            continue
+        if other.address < end and region.address < other.address + other.nbytes:
             other.stamps.mark(offsets + (region.address - other.address), nbytes)

@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 
+from featstore.memory.descriptor import Descriptor
 from featstore.memory.mapped import MappedFile, open_regular
 from featstore.store import array_files, manifest
 from featstore.store.array_files import HEADER_BYTES
@@ -42,14 +43,14 @@ class Draft:
         if not self._made and not self.folder.is_dir():
             raise FileExistsError(f"{self.folder} is a file, and a store is a folder")
         self.folder.mkdir(parents=True, exist_ok=True)
-        self._lock = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+        self._lock = Descriptor.open(os.open, self.folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
-            _lock(self._lock)
+            _lock(self._lock.fd)
             self._read_old()
             self._data.mkdir(exist_ok=True)
             self._sweep()
         except BaseException:
-            os.close(self._lock)
+            self._lock.close()
             raise
         return self
 
@@ -64,8 +65,8 @@ class Draft:
                     for folder in (self._data, *self._made):
                         folder.rmdir()
         finally:
-            _lock(self._lock, fcntl.LOCK_UN)  # a forked child may share the descriptor
-            os.close(self._lock)
+            with self._lock:
+                _lock(self._lock.fd, fcntl.LOCK_UN)  # a forked child may share the descriptor
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             message = f"{error.strerror}: {self.folder} was not saved, and is as it was"
             raise OSError(error.errno, message) from None
@@ -102,24 +103,26 @@ class Draft:
                 _remove(str(self._data / name))
 
     def new_file(self) -> tuple[int, str]:
+        """A descriptor for the caller to close, and its path."""
+        file, path = self._new_file()
+        return file.duplicate(), path
+
+    def _new_file(self) -> tuple[Descriptor, str]:
         """It is open to nobody whom the old manifest shut out."""
         path = str(self._data / f"{secrets.token_hex(8)}.tmp")
-        fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL | os.O_CLOEXEC, self._mode)
+        file = Descriptor.open(os.open, path, os.O_RDWR | os.O_CREAT | os.O_EXCL, self._mode)
         if self._group >= 0:
-            _restrict(fd, self._mode, self._group, exactly=True)
-        return fd, path
+            _restrict(file.fd, self._mode, self._group, exactly=True)
+        return file, path
 
     def allocate(
         self, shape: tuple[int, ...], dtype: torch.dtype, label: str, storage: str | None = None
     ) -> Table:
         """A zeroed table in a file here, which `commit` need not copy."""
-        fd, path = self.new_file()
-        try:  # its blocks now, or a full disk would give a bus error
-            os.posix_fallocate(fd, 0, HEADER_BYTES + layout(shape, dtype, storage)[2])
-        except BaseException:
-            os.close(fd)
-            raise
-        return self.adopt(fd, path, shape, dtype, label, storage)
+        file, path = self._new_file()
+        with file:  # its blocks now, or a full disk would give a bus error
+            os.posix_fallocate(file.fd, 0, HEADER_BYTES + layout(shape, dtype, storage)[2])
+            return self.adopt(file.duplicate(), path, shape, dtype, label, storage)
 
     def adopt(
         self,
@@ -131,7 +134,7 @@ class Draft:
         storage: str | None = None,
     ) -> Table:
         """Likewise, from a `new_file` that holds its rows behind room for the header."""
-        file = MappedFile(fd, path, None)
+        file = MappedFile(Descriptor(fd), path, None)
         weakref.finalize(file, _remove, path).atexit = False
         table = Table(file, HEADER_BYTES, shape, dtype, label, storage)
         os.pwrite(fd, array_files.header_of(table), 0)
@@ -158,12 +161,10 @@ class Draft:
             holder[field] = entries[table] = entries.get(table) or self._put(table, label)
         text = manifest.dump(contents)
         _sync(self._data)
-        fd, path = self.new_file()
-        try:
-            array_files.write_all(fd, text)
-            os.fsync(fd)
-        finally:
-            os.close(fd)
+        file, path = self._new_file()
+        with file:
+            array_files.write_all(file.fd, text)
+            os.fsync(file.fd)
         os.replace(path, self.folder / manifest.NAME)
         for folder in (self.folder, *(own.parent for own in self._made)):
             _sync(folder)
@@ -210,7 +211,7 @@ class Draft:
         ):
             return None  # a link would be open to more people than this store is
         try:  # with a folder's descriptor Python calls linkat, which follows /proc's link
-            os.link(source, f"{DATA}/{temporary}", dst_dir_fd=self._lock, follow_symlinks=True)
+            os.link(source, f"{DATA}/{temporary}", dst_dir_fd=self._lock.fd, follow_symlinks=True)
         except OSError:
             return None  # as on another file system
         os.replace(self._data / temporary, target)
@@ -220,10 +221,11 @@ class Draft:
         region = table.open()
         mapped = region if isinstance(region, MappedFile) else None
         if mapped and mapped.checksum is None:
-            fd, path = os.dup(mapped.fd), mapped.path
+            file, path = Descriptor.open(os.dup, mapped.fd), mapped.path
         else:
-            fd, path = self.new_file()
-        try:
+            file, path = self._new_file()
+        with file:
+            fd = file.fd
             if mapped and mapped.checksum is None:
                 checksum = array_files.checksum_of_file(fd)
             else:
@@ -237,8 +239,6 @@ class Draft:
                         status = os.stat(other)
                         _restrict(fd, status.st_mode, status.st_gid, exactly=False)
             os.fsync(fd)
-        finally:
-            os.close(fd)
         os.replace(path, self._data / f"{stem}-{checksum}.npy")
         return checksum
 
@@ -265,11 +265,8 @@ def _lock(fd: int, operation: int = fcntl.LOCK_EX) -> None:
 
 
 def _sync(folder: Path) -> None:
-    fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-    try:
-        os.fsync(fd)
-    finally:
-        os.close(fd)
+    with Descriptor.open(os.open, folder, os.O_RDONLY | os.O_DIRECTORY) as opened:
+        os.fsync(opened.fd)
 
 
 def _remove(path: str) -> None:

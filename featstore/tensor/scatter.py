@@ -42,12 +42,14 @@ def write(table: Table, selection: keys.Selection, values: Any, threads: int) ->
                 if table.storage:
                     values = _encode_rows(table, _checked_ids(rows, where, threads), values)
                 _write_rows(table, region, where, values, threads)
+            announce(table, where)
         except BadId as bad:
             raise table.out_of_range(bad.value, bad.position) from None
-        except KeyboardInterrupt:
-            announce(table, None)  # some of it may have landed
+        except (KeyboardInterrupt, SystemExit):  # some of it may have landed, or be on its way
+            if values.is_cuda:
+                torch.cuda.current_stream(values.device).synchronize()
+            announce(table, None)
             raise
-        announce(table, where)
 
 
 def announce(table: Table, where: torch.Tensor | range | None) -> None:

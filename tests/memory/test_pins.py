@@ -31,7 +31,8 @@ class StandIn:
 
     def unregister(self, device, address):
         self.calls.append("unregister")
-        del self.ranges[address]
+        if self.ranges.pop(address, None) is None:
+            raise CudaError("not registered")
 
     def pinned_end(self, device, address):
         return next((end for start, end in self.ranges.items() if start <= address < end), None)
