@@ -27,8 +27,8 @@ from soak_worker import COUNTS, SAVED, STEPS
 import featstore as fs
 
 TICK = 0.005  # seconds
-INTERRUPTS_PER_SECOND = 30  # sent to each worker
-LIFE = 4  # a worker's mean time at work, as a multiple of what its start took
+INTERRUPTS_PER_SECOND = 100  # sent to each worker
+LIFE = 2  # a worker's mean time at work, as a multiple of what its start took
 MOST_FAULTS = 6
 
 
@@ -68,8 +68,8 @@ class Slot:
                 told = soak.folder / f"fault-{pid}"
                 cause = told.read_text() if told.exists() else f"it ended with status {code}"
                 soak.fault(f"worker {self.index}: {cause}")
-        elif now - self.heard > soak.args.patience:
-            soak.fault(f"worker {self.index} hangs: no step for {soak.args.patience:g} s")
+        elif now - self.heard > soak.args.patience * (1 if self.line["ready"] else 2):
+            soak.fault(f"worker {self.index} hangs: no step for {now - self.heard:.0f} s")
             os.kill(pid, signal.SIGUSR1)  # it prints the stacks of its threads
             time.sleep(1)
         elif not self.line["ready"] or self.line["stop"]:
@@ -110,7 +110,7 @@ class Soak:
 
     def run(self) -> None:
         resource_tracker.ensure_running()  # a child process that multiprocessing keeps
-        holdings, slots = Holdings(self.folder, on_gpu=False), []
+        holdings, slots = Holdings(self.folder, self.device != "cpu"), []
         try:
             slots.extend(Slot(self, index) for index in range(self.args.workers))
             while running := [slot for slot in slots if slot.process]:
@@ -156,7 +156,7 @@ def main() -> int:
     on_gpu = torch.cuda.device_count() > 0
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=180 if on_gpu else 600)
-    parser.add_argument("--workers", type=int, default=4 if on_gpu else 3)
+    parser.add_argument("--workers", type=int, default=6 if on_gpu else 3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--nodes", type=int, default=300_000 if on_gpu else 20_000)
     parser.add_argument("--patience", type=float, default=60, help="seconds that count as a hang")

@@ -175,12 +175,15 @@ class Holdings:
         self._before = self._measure()
         # Allocators, thread pools and CUDA take more as they need it, and keep it.
         self._slack = {
-            "other descriptors": 64 if on_gpu else 0,
-            "other mappings": 1000 if on_gpu else 200,
+            "descriptors": 64 if on_gpu else 0,
+            "mappings": 1000 if on_gpu else 200,
             "threads": 4 * len(os.sched_getaffinity(0)) + 8,
             "private MiB": 768 if on_gpu else 48,
             "GPU KiB": 256,
         }
+
+    def _is_ours(self, name: str) -> bool:
+        return any(mark in name for mark in self._marks)
 
     def _measure(self) -> dict[str, int]:
         gc.collect()
@@ -189,14 +192,17 @@ class Holdings:
         for fd in os.listdir("/proc/self/fd"):
             with contextlib.suppress(OSError):
                 descriptors.append(os.readlink(f"/proc/self/fd/{fd}"))
-        mappings, held = Path("/proc/self/maps").read_text().splitlines(), {}
-        self._ours = []
-        for kind, names in (("descriptors", descriptors), ("mappings", mappings)):
-            ours = [name for name in names if any(mark in name for mark in self._marks)]
-            held |= {f"store {kind}": len(ours), f"other {kind}": len(names) - len(ours)}
-            self._ours += [name.split("/")[-1] for name in ours if ".fs" in name]
+        mappings = Path("/proc/self/maps").read_text().splitlines()
+        # By file, as a driver may split a mapping.
+        mapped = {line.split(None, 4)[4] for line in mappings if self._is_ours(line)}
+        opened = [name for name in descriptors if self._is_ours(name)]
+        self._ours = [name.rpartition("/")[2] for name in (*opened, *mapped) if ".fs" in name]
         resident, shared = map(int, Path("/proc/self/statm").read_text().split()[1:3])
-        return held | {
+        return {
+            "store descriptors": len(opened),
+            "store mappings": len(mapped),
+            "descriptors": len(descriptors),
+            "mappings": len(mappings),
             "Python threads": len(sys._current_frames()),
             "threads": len(os.listdir("/proc/self/task")),
             "child processes": sum(task.parent == os.getpid() for task in tasks.find("[0-9]*")),

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import faulthandler
 import json
+import math
 import os
 import signal
 import sys
@@ -17,9 +18,20 @@ from typing import Any, NoReturn
 
 import numpy as np
 import torch
-from soak_checks import FANOUTS, TABLES, Edges, Holdings, Ledger, Mirror, require, shared_array
+from soak_checks import (
+    FANOUTS,
+    TABLES,
+    Edges,
+    Fault,
+    Holdings,
+    Ledger,
+    Mirror,
+    require,
+    shared_array,
+)
 
 import featstore as fs
+from featstore.runtime.driver import bindings
 from featstore.store import opening
 
 STEPS = {"gather": 30, "write": 60, "load": 6, "link": 1, "fetch": 1}  # with their weights
@@ -49,36 +61,37 @@ class Worker:
             name: np.flatnonzero(np.arange(len(ledger)) // _RUN % len(board) == slot)
             for name, ledger in self.ledgers.items()
         }
-        self._step = -1
-        self._exposed = self._armed = self._interrupted = False
+        self._step, self._seconds = -1, dict.fromkeys(STEPS, 0.0)
+        self._exposed_from, self._inside, self.interrupted = math.inf, False, False
 
     def on_interrupt(self, *_: object) -> None:
         """Ctrl-C as usual, but only inside featstore, so that the checks' own books stay right."""
-        if self._armed:
-            self._exposed, self._armed, self._interrupted = False, False, True
+        if self._inside and time.monotonic() >= self._exposed_from:
+            self._exposed_from, self.interrupted = math.inf, True
             raise KeyboardInterrupt
 
     def call(self, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
         self.line["doing"] = self._step
         try:
-            self._armed = self._exposed
+            self._inside = True
             return function(*args, **options)
         finally:
-            self._armed = False
+            self._inside = False
             self.line["doing"] = -1
 
     def take(self, step: str, exposed: bool = False) -> None:
-        self._step, self._exposed, self._interrupted = list(STEPS).index(step), exposed, False
+        self._step, self.interrupted, begun = list(STEPS).index(step), False, time.monotonic()
+        # A long step would otherwise always be interrupted near its start.
+        delay = max(0, self.random.uniform(-0.5, 1)) * self._seconds[step]
+        self._exposed_from = begun + delay if exposed else math.inf
         try:
             getattr(self, step)()
+            self._seconds[step] = time.monotonic() - begun
             self.line[f"{step} done"] += 1
-        except KeyboardInterrupt:
-            self.line[f"{step} interrupted"] += 1
-        except (RuntimeError, TypeError, ValueError, SystemError):
-            if not self._interrupted:  # else threading, NumPy or torch has put this in its place
+        except (KeyboardInterrupt, Exception) as error:  # threading and NumPy may change its type
+            if isinstance(error, Fault) or not self.interrupted:
                 raise
             self.line[f"{step} interrupted"] += 1
-        self._exposed = False
         self.line["beats"] += 1
 
     @contextlib.contextmanager
@@ -147,7 +160,7 @@ class Worker:
             key = (key, ...) if form == "general" else key
         self.read_cached(name, ids[:500])
         ledger.begun[ids] += 1
-        rows, landed = ledger.newest(ids), ids
+        rows = ledger.newest(ids)
         try:
             self.call(view.__setitem__, key, self.anywhere(rows))
         except KeyboardInterrupt:  # whatever has landed, caches must show it
@@ -240,6 +253,8 @@ class Worker:
 
     def warm_up(self) -> None:
         """Do the imports and the lasting allocations, before interrupts and leak checks."""
+        if self.device.type == "cuda":
+            start_nvrtc()
         with self.round():
             for step in [*STEPS, *["gather", "write"] * 20]:
                 self.take(step)
@@ -260,6 +275,12 @@ class Worker:
             (self.folder / f"growth-{os.getpid()}").write_text(json.dumps(growth))
 
 
+def start_nvrtc() -> None:
+    """For some 60 ms of a process's first compilation, NVRTC answers SIGINT by ending it."""
+    nvrtc = bindings("nvrtc")
+    nvrtc.nvrtcCompileProgram(nvrtc.nvrtcCreateProgram(b"", b"empty.cu", 0, [], [])[1], 0, [])
+
+
 def main(store: fs.FeatureStore, folder: Path, slot: int, seed: list[int], device: str) -> None:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)
@@ -276,6 +297,7 @@ def main(store: fs.FeatureStore, folder: Path, slot: int, seed: list[int], devic
         if not isinstance(report.exc_value, KeyboardInterrupt):
             fail(report.exc_value)
         worker.line["interrupts that Python dropped"] += 1  # it came in a finaliser
+        worker.interrupted = False
 
     def on_warning(message: Warning, *_: object) -> None:
         worker.line["warnings"] += 1
