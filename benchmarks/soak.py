@@ -7,6 +7,7 @@ or leak. The seed fixes the data and each worker's choices, but not when the sig
 import argparse
 import collections
 import json
+import math
 import multiprocessing
 import os
 import random
@@ -41,7 +42,7 @@ class Slot:
 
     def start(self) -> None:
         soak, line = self.soak, self.line
-        line["ready"], line["doing"] = 0, -1
+        line["ready"], line["doing"], line["asked"] = 0, -1, -1
         seed = [soak.args.seed, self.index, self.lives]
         self.process = multiprocessing.get_context("spawn").Process(
             target=soak_worker.main, args=(soak.store, soak.folder, self.index, seed, soak.device)
@@ -50,7 +51,6 @@ class Slot:
         self.lives += 1
         self.born = self.heard = time.monotonic()
         self.beats, self.doom = int(line["beats"]), None
-        self.fatal_step = soak.random.choice([*STEPS, "write", "write", "save", "save"])
         soak.counts["workers started"] += 1
 
     def end(self) -> None:
@@ -87,11 +87,14 @@ class Slot:
             self.start()
 
     def is_due(self, now: float) -> bool:
-        """Once its time is up, wait a little to catch it in the chosen step."""
+        """For its last second it repeats one step, so that kills meet the rare steps too."""
+        draw, line = self.soak.random, self.line
         if self.doom is None:
-            self.doom = now + (now - self.born) * LIFE * self.soak.random.uniform(0.2, 1.8)
-        caught = self.line["doing"] == list(STEPS).index(self.fatal_step)
-        return self.index > 0 and now > self.doom and (caught or now > self.doom + 5)
+            life = (now - self.born) * LIFE * draw.uniform(0.2, 1.8)
+            self.doom = now + life if self.index else math.inf
+        if line["asked"] < 0 and now > self.doom - 1:
+            line["asked"] = list(STEPS).index(draw.choice([*STEPS, *["write", "save"] * 3]))
+        return now > self.doom and line["doing"] == line["asked"]
 
 
 class Soak:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import faulthandler
 import gc
 import mmap
 import os
@@ -218,5 +219,8 @@ class Holdings:
             leaks = {name: n for name, n in growth.items() if n > self._slack.get(name, 0)}
             if not leaks:
                 return growth
-            require(time.monotonic() < deadline, f"leaked {leaks}; of saves: {self._ours[:4]}")
+            if time.monotonic() >= deadline:
+                if "Python threads" in leaks:
+                    faulthandler.dump_traceback(2)
+                raise Fault(f"leaked {leaks}; of saves it holds {self._ours[:4]}")
             time.sleep(0.2)

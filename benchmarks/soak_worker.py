@@ -39,8 +39,10 @@ STEPS |= {"save": 0.4, "open": 1.2, "verify": 0.4}
 COUNTS = [*(f"{step} {end}" for step in STEPS for end in ("done", "interrupted"))]
 COUNTS += ["batches checked", "whole epochs", "rows checked", "rows written", "cache hits"]
 COUNTS += ["leak checks", "interrupts that Python dropped", "warnings"]
-# A worker's line on the board. `doing` is its step's place in STEPS while it is in featstore.
-LINE = np.dtype([(name, np.int64) for name in ("beats", "ready", "doing", "stop", *COUNTS)])
+# A worker's line on the board. `doing` is its step's place in STEPS while it is in featstore, and
+# `asked` that of a step to repeat; else they are -1.
+_STATE = ("beats", "ready", "doing", "asked", "stop")
+LINE = np.dtype([(name, np.int64) for name in (*_STATE, *COUNTS)])
 
 SAVED = "saved.fs"
 _READS = {"features": ["feat", "compact"], "edge_features": ["weight"]}
@@ -268,8 +270,10 @@ class Worker:
             end = time.monotonic() + _ROUND_SECONDS
             with self.round():
                 while time.monotonic() < end and not self.line["stop"]:
+                    asked = self.line["asked"]
+                    step = steps[asked] if asked >= 0 else self.random.choice(steps, p=chances)
                     # Some steps are spared, so that long ones end too, and a hang stays one.
-                    self.take(self.random.choice(steps, p=chances), self.random.random() < 0.7)
+                    self.take(step, self.random.random() < 0.7)
             growth = holdings.check()
             self.line["leak checks"] += 1
             (self.folder / f"growth-{os.getpid()}").write_text(json.dumps(growth))

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import subprocess
 import threading
 
 import numpy as np
@@ -64,9 +65,13 @@ def test_leaks_are_found(checks, tmp_path, monkeypatch):
     threading.Thread(target=ended.wait).start()
     fd, store = os.open(tmp_path, os.O_RDONLY), fs.FeatureStore()
     store.empty("x", 1)
+    child = subprocess.Popen(["sleep", "60"])
     try:
-        with pytest.raises(checks.Fault, match="descriptors': 2.*mappings': 1.*threads': 1"):
+        found = "descriptors': 2.*mappings': 1.*threads': 1.*processes': 1"
+        with pytest.raises(checks.Fault, match=found):
             holdings.check()
     finally:
+        child.kill()
+        child.wait()
         ended.set()
         os.close(fd)
