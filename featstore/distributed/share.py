@@ -21,6 +21,7 @@ from featstore.memory.descriptor import Descriptor
 from featstore.memory.mapped import MappedFile
 from featstore.memory.region import Region
 from featstore.memory.segment import Segment
+from featstore.runtime import threads
 
 Shared = TypeVar("Shared")
 _Sent = Segment | MappedFile | Descriptor
@@ -145,7 +146,7 @@ def _offering(store: object) -> Iterator[_Offer]:
         listener.bind(address)
         listener.listen(socket.SOMAXCONN)
         server = threading.Thread(target=_serve, args=(listener, describer.segments), daemon=True)
-        server.start()
+        threads.start(server)
         try:
             yield _Offer(
                 address, description.getvalue(), [s.attachment() for s in describer.segments]

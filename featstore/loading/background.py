@@ -9,6 +9,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, TypeVar
 
+from featstore.runtime import threads
+
 Item = TypeVar("Item")
 _SLOTS = 2
 _EXIT_SECONDS = 2.0
@@ -44,7 +46,7 @@ class Background(Generic[Item]):
 
     def start(self) -> None:
         _started.add(self)
-        self._thread.start()
+        threads.start(self._thread)
 
     def _run(self, produce: Callable[[], None]) -> None:
         with self._working:
@@ -141,5 +143,5 @@ def _stop_all() -> None:
     """A thread that returns from torch while Python shuts down would abort the process."""
     for background in list(_started):
         background.stop()
-        if not background.is_inherited():
+        if not background.is_inherited() and background._thread.is_alive():
             background._thread.join(_EXIT_SECONDS)

@@ -1,12 +1,13 @@
 """Shared host memory. A memfd has no size limit under Docker, and a kill leaves nothing behind."""
 
+import collections
 import ctypes
 import errno
 import mmap
 import os
+import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import reduction
 from typing import Any
 
@@ -15,7 +16,7 @@ import numpy as np
 from featstore.memory import memfd
 from featstore.memory.descriptor import Descriptor
 from featstore.memory.region import Region
-from featstore.runtime import cgroups, placement
+from featstore.runtime import cgroups, placement, threads
 from featstore.runtime.messages import format_size
 
 HUGE_PAGE = 2 << 20
@@ -110,11 +111,28 @@ class Segment(Region):
         offsets = range(0, self.nbytes, _TASK_BYTES)
         if len(offsets) == 1:
             return self._populate_from(0)
-        pool = ThreadPoolExecutor(placement.core_share())
+        left, errors = iter(offsets), list[tuple[Any, ...]]()
+
+        def work() -> None:
+            try:
+                for offset in left:
+                    self._populate_from(offset)
+            except OSError as error:
+                errors.append(error.args)
+
+        count = min(placement.core_share(), len(offsets))
+        helpers = [threading.Thread(target=work) for _ in range(count - 1)]
         try:
-            list(pool.map(self._populate_from, offsets))
+            for helper in helpers:
+                threads.start(helper)
+            work()
         finally:
-            pool.shutdown(cancel_futures=True)
+            collections.deque(left, 0)  # after an error, the others begin no more
+            for helper in helpers:
+                if helper.is_alive():
+                    helper.join()
+        if errors:
+            raise OSError(*errors[0])
 
     def _populate_from(self, offset: int) -> None:
         address, nbytes = self.address + offset, min(_TASK_BYTES, self.nbytes - offset)

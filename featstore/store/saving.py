@@ -21,6 +21,7 @@ import torch
 
 from featstore.memory.descriptor import Descriptor
 from featstore.memory.mapped import MappedFile, open_regular
+from featstore.runtime import threads
 from featstore.store import array_files, manifest
 from featstore.store.array_files import HEADER_BYTES
 from featstore.store.manifest import DATA, Manifest
@@ -150,7 +151,7 @@ class Draft:
                 array_files.start_writing(file.fd)
 
         if files:
-            threading.Thread(target=write, name="featstore-write").start()
+            threads.start(threading.Thread(target=write, name="featstore-write"))
 
     def commit(self, contents: Manifest) -> None:
         """`contents` has tables where the manifest's arrays stand."""

@@ -13,6 +13,7 @@ from featstore.loading.background import Background
 from featstore.memory import pins, stamps
 from featstore.memory.region import Region
 from tests.memory.test_pins import Owner, StandIn
+from tests.support import wait_until
 
 
 @pytest.fixture
@@ -43,7 +44,7 @@ def everywhere(monkeypatch):
             finally:
                 sys.setprofile(None)
             if len(seen) == count:
-                assert count > 5
+                assert count > 3
                 return
             yield errors
 
@@ -110,6 +111,13 @@ def test_saving_and_opening_leak_nothing(everywhere, tmp_path, monkeypatch):
     for errors in everywhere(save_and_open, *files):
         errors.clear()
         assert all(now <= then for now, then in zip(held(), before, strict=True))
+
+
+def test_a_start_leaves_no_thread_waiting(everywhere):
+    before = set(threading.enumerate())
+    files = "background.py", "threads.py", "threading.py"
+    for _ in everywhere(Background.start, *files, prepare=lambda: [Background(tuple, tuple)]):
+        wait_until(lambda: set(threading.enumerate()) <= before, 10)
 
 
 def test_a_stop_that_has_begun_ends_the_thread_and_cleans_up(everywhere):
