@@ -58,8 +58,8 @@ RUNTIME_address = libasan.so
 RUNTIME_thread = libtsan.so
 NATIVE = tests/fuzz tests/graph tests/kernels/test_passes.py tests/tensor/test_read.py \
 	tests/tensor/test_write.py tests/tensor/test_storage.py tests/loading/test_link_loader.py
-# These start processes, or measure memory.
-NOT_NATIVE = workers or half_again or streams or beyond_four_gib or test_imports
+# These start workers, measure memory, spend their time in Arrow, or load Polars, which TSan crashes.
+NOT_NATIVE = workers or half_again or streams or beyond_four_gib or test_imports or data_frames
 
 sanitize-cpu: sanitize-address sanitize-thread
 
