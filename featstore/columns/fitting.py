@@ -106,6 +106,8 @@ def fit(
     )
     fills = _fills(wishes.fill, names)
     least = checks.whole_number(wishes.min_count, "min_count", 1)
+    if least > 1 and not _listed(wishes.categorical):
+        raise ValueError("min_count has no effect without categorical columns")
 
     tallies = {by: _Tally([of for of, own in summed if own == by], zeros) for by in keys}
     for chunk in (

@@ -102,6 +102,10 @@ class NeighborSampler:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_held": {}, "_warned": False, "_scratch_bytes": 0}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._graph._check()
+
     def _hold(self, device: torch.device) -> list[arrays.Held]:
         left, held = budgets.resolve(self._budget, device.index), []
         if isinstance(self._budget, int):

@@ -105,6 +105,7 @@ def import_data(
             "edge_features": edge_features,
             "drop_duplicates": drop_duplicates,
             "drop_unknown": drop_unknown,
+            "split=False": split is False,
         }
         given = [name for name, own in listed.items() if own is not None]
         if given := [*given, *(name for name, own in flags.items() if own), *wishes.given()]:

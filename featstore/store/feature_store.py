@@ -71,7 +71,10 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
 
     @property
     def graph(self) -> Graph | None:
-        """The graph that loaders sample. It can be set, and travels and is saved with the store."""
+        """The graph that loaders sample.
+
+        Like `ids`, `transforms` and `class_names`, it can be set, and is saved with the store.
+        """
         return self._extra("graph")  # type: ignore[no-any-return]
 
     @graph.setter
@@ -82,7 +85,7 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
 
     @property
     def ids(self) -> Any:
-        """Likewise: the `IdMap` from raw ids to rows, or a dict of them by node type."""
+        """The `IdMap` from raw ids to rows, or a dict of them by node type."""
         return self._extra("ids")
 
     @ids.setter
@@ -92,7 +95,7 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
 
     @property
     def transforms(self) -> Transforms | None:
-        """Likewise: what made the features from columns."""
+        """What made the features from columns."""
         return self._extra("transforms")  # type: ignore[no-any-return]
 
     @transforms.setter
@@ -101,7 +104,7 @@ class FeatureStore(MutableMapping[Key, UnifiedTensor]):
 
     @property
     def class_names(self) -> Any:
-        """Likewise: the names of the labels 0, 1, ... as a list, or a dict of lists by type."""
+        """The names of the labels 0, 1, ... as a list, or a dict of lists by type."""
         return self._extra("class_names")
 
     @class_names.setter

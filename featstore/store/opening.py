@@ -41,6 +41,8 @@ def open(
     Example:
         >>> store = featstore.open("papers.fs")  # doctest: +SKIP
     """
+    if not isinstance(writable, bool):
+        raise TypeError(f"writable must be True or False, not {writable!r}")
     if partitioned is not False:
         if writable:
             raise ValueError("a partitioned store is read-only, so it cannot go with writable=True")

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 import torch
+import xxhash
 
 from featstore.kernels import cpu
 from featstore.kernels.rows import Rows
@@ -176,10 +177,14 @@ class Table:
             # In pieces, as pickle protocols below 4 hold no single value of 4 GiB.
             starts = range(0, self.extent, _PICKLE_CHUNK)
             chunks = [raw[start : start + _PICKLE_CHUNK].tobytes() for start in starts]
-        return _load, (*head, chunks)
+        return _load, (*head, chunks, _checksum(chunks))
 
 
 Allocate = Callable[[tuple[int, ...], torch.dtype, str, str | None], Table]  # as `Table.allocate`
+
+
+def _checksum(chunks: list[bytes]) -> str:
+    return xxhash.xxh3_128_hexdigest(b"".join(map(xxhash.xxh3_128_digest, chunks)))
 
 
 def _load(version: int, *fields: Any) -> Table:
@@ -189,7 +194,9 @@ def _load(version: int, *fields: Any) -> Table:
             f"this pickle has format version {version}, and this featstore reads up to "
             f"{_PICKLE_VERSION}; upgrade featstore"
         )
-    shape, name, label, storage, chunks = fields
+    shape, name, label, storage, chunks, *checksums = fields
+    if storage not in (None, *STORED_DTYPES) or any(own != _checksum(chunks) for own in checksums):
+        raise ValueError(f"the pickle of {label} is damaged")
     dtype = getattr(torch, name, None)
     if not isinstance(dtype, torch.dtype):
         raise TypeError(f"{label} holds torch.{name}, which torch {torch.__version__} lacks")

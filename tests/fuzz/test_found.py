@@ -12,6 +12,7 @@ import torch
 
 import featstore as fs
 from featstore.columns import spelling
+from featstore.graph import csc
 from featstore.store import manifest
 from featstore.store.array_files import HEADER_BYTES
 from tests.fuzz.test_imports import by_arrow, by_parquet, by_torch, saved
@@ -78,7 +79,8 @@ def test_a_refresh_does_not_hide_damage(tmp_path, label):
 def test_a_pickled_graph_is_checked_and_a_handle_is_not_checked_again():
     graph = fs.Graph.from_edge_index([[76, 77], [0, 0]])
     stored = pickle.dumps(graph)
-    damaged = pickle.loads(swapped(stored, b"L\0\0\0M\0\0\0", b"L\0\0\0M\0\0\x7f"))
+    damaged = pickle.loads(stored)
+    csc.array(damaged._edges[None].indices)[1] = 78
     with pytest.raises(ValueError, match="the graph's sources are damaged"):
         fs.NeighborSampler(damaged, [1])
     with pytest.raises(ValueError, match=r"the graph's offsets cannot be .* \(79,\)"):
@@ -172,3 +174,15 @@ def test_many_nodes_with_few_edges_are_believed_if_they_have_features(tmp_path, 
 def test_a_long_run_of_digits_is_read_once():
     """With a pattern that can split the run in many ways, this would take hours."""
     assert not spelling.is_number("1" * 500_000 + "x")
+
+
+def test_a_pickled_sampler_is_checked(tmp_path):
+    store = fs.FeatureStore()
+    store.graph = fs.Graph.from_edge_index([[76, 77], [0, 0]])
+    store.save(tmp_path)
+    stored = pickle.dumps(fs.NeighborSampler(fs.open(tmp_path).graph, [1, 1], weights=[1, 1]))
+    with pytest.raises(ValueError, match="the pickle of the graph's weights is damaged"):
+        pickle.loads(swapped(stored, (1 << 52).to_bytes(8, "little"), bytes(8)))
+    overwrite(files_of(tmp_path)["the graph's sources"], b"\0\0\0\x7f")
+    with pytest.raises(ValueError, match="the graph's sources are damaged"):
+        pickle.loads(stored)

@@ -211,6 +211,8 @@ def test_pickles_with_damaged_arrays(folder):
         data = (table := random.choice(tables)).raw(table.open()).tobytes()
         start = b"C%c" % len(data)  # pickle's code for short bytes
         assert start + data in stored or not data
-        use(pickle.loads(stored.replace(start + data, start + damaged_bytes(data, random, False))))
+        damaged = stored.replace(start + data, start + damaged_bytes(data, random, False))
+        with may_refuse():
+            assert_same_store(pickle.loads(damaged), whole)
 
     campaign(8, attempt)

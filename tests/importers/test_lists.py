@@ -277,3 +277,10 @@ def test_raw_rows_need_their_type_and_all_their_parts(bring, tmp_path):
     (tmp_path / "x_part_0_of_2").unlink()
     with pytest.raises(FileNotFoundError, match="x_part_0_of_2 is missing"):
         bring(nodes=tmp_path / "x", raw="float32:5")
+
+
+def test_options_without_an_effect_are_refused(tmp_path):
+    with pytest.raises(ValueError, match="min_count has no effect"):
+        fs.Transforms.fit(pa.table({"age": [1.0, 2.0]}), min_count=2)
+    with pytest.raises(ValueError, match="split=False is for lists"):
+        fs.import_data({"x": np.ones((2, 2))}, out=tmp_path / "s.fs", split=False)

@@ -32,6 +32,11 @@ def edit(folder, change):
     (folder / manifest.NAME).write_text(json.dumps(found | {"checksum": manifest.checksum(found)}))
 
 
+def test_a_mode_is_not_taken_for_writable(folder):
+    with pytest.raises(TypeError, match="writable must be True or False, not 'r'"):
+        fs.open(folder, "r")
+
+
 @pytest.mark.parametrize("writable", [False, True])
 def test_everything_comes_back(folder, writable):
     assert_same_store(fs.open(folder, writable), full_store())
