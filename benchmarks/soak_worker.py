@@ -5,6 +5,7 @@ import copy
 import faulthandler
 import json
 import math
+import multiprocessing
 import os
 import signal
 import sys
@@ -263,10 +264,13 @@ class Worker:
 
     def run(self) -> None:
         self.warm_up()
-        holdings, parent = Holdings(self.folder, self.device.type == "cuda"), os.getppid()
+        holdings, parent = (
+            Holdings(self.folder, self.device.type == "cuda"),
+            multiprocessing.parent_process(),
+        )
         steps, chances = list(STEPS), np.array(list(STEPS.values())) / sum(STEPS.values())
         self.line["ready"] = 1
-        while not self.line["stop"] and os.getppid() == parent:
+        while not self.line["stop"] and parent.is_alive():
             end = time.monotonic() + _ROUND_SECONDS
             with self.round():
                 while time.monotonic() < end and not self.line["stop"]:
