@@ -68,7 +68,11 @@ class Pipeline:
                 window.spent = True
                 self._background.give_back(window)
         finally:
-            self.stop()
+            try:
+                self.stop()
+            except KeyboardInterrupt:  # or the thread would wait for ever, with its windows
+                self.stop()
+                raise
 
     def stop(self) -> None:
         self._cards.pipelines.discard(self)

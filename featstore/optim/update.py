@@ -41,8 +41,12 @@ def apply(tables: Sequence[Table], sparse: Sparse, numbers: Numbers, most: int |
                 _from_gpu(target, sparse, numbers, threads)
             else:  # where there is a GPU, the route has said why
                 steps.run(target, sparse.rows.cpu(), sparse.values.cpu(), numbers, threads)
-        finally:
             scatter.announce(tables[0], sparse.rows)
+        except BaseException:  # some of it may have landed, or be on its way
+            if device.type == "cuda":
+                torch.cuda.synchronize(device)
+            scatter.announce(tables[0], None)
+            raise
 
 
 def _from_gpu(target: Target, sparse: Sparse, numbers: Numbers, threads: int) -> None:

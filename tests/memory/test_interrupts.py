@@ -1,5 +1,6 @@
 """Ctrl-C at each place where Python can raise it, after which the process carries on."""
 
+import inspect
 import os
 import sys
 import threading
@@ -30,7 +31,8 @@ def everywhere(monkeypatch):
         def interrupt(frame, event, _):
             place = frame.f_code, frame.f_lasti, event
             wanted = event in ("call", "c_return") and any(f in place[0].co_filename for f in files)
-            if wanted and place not in seen:
+            resumed = event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR
+            if wanted and not resumed and place not in seen:
                 seen.add(place)
                 raise KeyboardInterrupt
 
@@ -137,3 +139,15 @@ def test_a_stop_that_has_begun_ends_the_thread_and_cleans_up(everywhere):
         if made[-1]._stopped:
             assert made[-1] in cleaned and made[-1]._thread not in threading.enumerate()
         made[-1].stop()
+
+
+def test_leaving_a_loop_ends_its_thread(everywhere):
+    store, before = fs.FeatureStore(), set(threading.enumerate())
+    store["x"] = torch.zeros(3)
+
+    def prepare():
+        next(batches := fs.fetch(store, [fs.Batch([1])] * 30, features="x", device="cpu"))
+        return (batches,)
+
+    for _ in everywhere(lambda own: own.close(), "pipeline.py", "background.py", prepare=prepare):
+        wait_until(lambda: set(threading.enumerate()) <= before, 10)
