@@ -29,8 +29,8 @@ def generator(seed: int) -> torch.Generator:
 def fill(table: torch.Tensor) -> None:
     """Fill a table with seeded random floats."""
     numbers = generator(0)
-    for part in table.view(-1).split(1 << 26):
-        part.copy_(torch.rand(len(part), generator=numbers, device=device()))
+    for part in table.split(max(1, (1 << 26) // table[0].numel())):
+        part.copy_(torch.rand(part.shape, generator=numbers, device=device()))
 
 
 def draw_ids(rows: int, count: int, repeat: int) -> torch.Tensor:

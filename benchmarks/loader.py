@@ -132,7 +132,7 @@ def run_featstore(shape: Shape, budget: int | None, repeats: int) -> list[Record
     stats = loader.stats()["feat"]
     notes = {"gpu_bytes": peak, "plan_seconds": seconds, "hit_rate": stats.hit_rate}
     notes["from_host"] = stats.host_bytes / (stats.rows * shape.dtype.itemsize * shape.width)
-    notes |= link.window_rates(loader, lambda: clock.trial(filled, epochs.read, None))
+    notes |= link.window_rates(lambda: clock.trial(filled, epochs.read, None))
     alone = Case("loader, featstore", filled, epochs.read, LOADER, notes)
     if shape.storage != "float32":
         return clock.measure(alone)
@@ -209,8 +209,8 @@ def main() -> None:
         ours = common.in_own_process(run_featstore, shape, None if whole else budget, args.repeats)
         compare(ours, theirs)
         results[f"{name}, {storage}"] = theirs + ours
-    report = {"machine": common.machine() | {"wholegraph": peer}, "results": results}
-    common.write_report(args.out / "loader.json", report)
+        report = {"machine": common.machine() | {"wholegraph": peer}, "results": results}
+        common.write_report(args.out / "loader.json", report)
 
 
 if __name__ == "__main__":

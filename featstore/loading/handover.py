@@ -81,8 +81,12 @@ class Window:
     def shed(self) -> None:
         """Give up the rows that were fetched ahead."""
         held, self.ahead = self.ahead, {}
-        if held:
-            self.wait()
+        try:
+            if held:
+                self.wait()
+        except BaseException:  # the GPU may still be using them
+            self.ahead = held
+            raise
 
     def take(self, fetcher: "Fetcher", card: Card | None, whole: bool) -> Batch:
         """The next batch. Unless the window is `whole`, its rows may still be on their way."""
