@@ -133,8 +133,14 @@ class Registry:
         self._find_orphans()
         self._drain(wait=True)
 
+    def _is_capturing(self) -> bool:
+        try:
+            return self._driver().is_capturing()
+        except CudaError:  # there is no driver, and whoever needed it has said so
+            return False
+
     def _drain(self, wait: bool = False) -> None:
-        while self._released and not self._driver().is_capturing():
+        while self._released and not self._is_capturing():
             taken: list[bool] = []
             try:
                 taken.extend(map(self._lock.acquire, [wait]))  # with no gap for Ctrl-C

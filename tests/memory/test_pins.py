@@ -62,6 +62,20 @@ def registry(driver, monkeypatch):
     return pins.registry
 
 
+def test_without_a_driver_stores_still_close(monkeypatch):
+    def missing():
+        raise CudaError("no driver")
+
+    monkeypatch.setattr(pins, "registry", pins.Registry(missing))
+    memory, user = Owner(), Owner()
+    pins.retire_with(user, 0, memory)
+    kept = weakref.ref(memory)
+    with fs.FeatureStore() as store:
+        assert "no driver" in store.empty("x", 3)._table.open().pin(0)
+        del memory, user
+    assert kept() is None and not pins.registry._released
+
+
 def test_random_overlaps_stay_covered_and_end_unpinned(driver, registry):
     rng, leases = random.Random(0), []
     for _ in range(500):
