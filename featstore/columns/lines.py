@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import numpy.typing as npt
 import pyarrow as pa
-from zlib_ng import gzip_ng, zlib_ng
+from isal import igzip, isal_zlib
 
 from featstore.columns.frames import Reading
 from featstore.runtime.messages import format_size
@@ -44,8 +44,8 @@ def unpacked(path: Path, reading: Reading) -> Iterator[bytes]:
     with path.open("rb") as raw:
         compression, done = _by_start(raw.peek(8), _COMPRESSIONS), 0
         stream: Any = raw
-        if compression == "gzip":
-            stream = gzip_ng.open(raw)  # twice as fast as zlib, which would take most of the time
+        if compression == "gzip":  # with zlib, this would take most of the time
+            stream = igzip.IGzipFile(fileobj=raw, mode="rb")  # type: ignore[no-untyped-call]
         elif compression:
             stream = pa.CompressedInputStream(raw, compression)
         try:
@@ -53,7 +53,7 @@ def unpacked(path: Path, reading: Reading) -> Iterator[bytes]:
                 reading.advance(raw.tell() - done)
                 done = raw.tell()
                 yield piece
-        except (OSError, EOFError, zlib_ng.error) as error:  # type: ignore[misc]
+        except (OSError, EOFError, isal_zlib.error) as error:  # type: ignore[misc]
             raise ValueError(f"{path} is damaged or cut short: {error}") from None
 
 

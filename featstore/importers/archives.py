@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from zlib_ng import zlib_ng
+from isal import isal_zlib
 
 _PIECE_BYTES = 1 << 18
 _HEADER = struct.Struct("<4s22x2H")  # of a member: its mark, and the sizes of its name and extras
-_ERRORS: Any = zipfile.BadZipFile, zlib_ng.error, EOFError, NotImplementedError, UnicodeError
+_ERRORS: Any = zipfile.BadZipFile, isal_zlib.error, EOFError, NotImplementedError, UnicodeError
 
 
 @contextlib.contextmanager
@@ -50,7 +50,7 @@ class Member(io.RawIOBase):
     def __init__(self, path: Path, member: zipfile.ZipInfo) -> None:
         self._file, self._member, self._done, self._crc = path.open("rb", 0), member, 0, 0
         self._file.seek(_start_of(member, self._file.fileno()))
-        self._inflater = zlib_ng.decompressobj(-15) if member.compress_type else None
+        self._inflater = isal_zlib.decompressobj(-15) if member.compress_type else None
 
     def readinto(self, buffer: Any) -> int:
         """Fill all of the buffer."""
@@ -69,7 +69,7 @@ class Member(io.RawIOBase):
                 part[:count] = data
             if not (count or packed):
                 raise EOFError("it ends early")
-            self._crc, rest = zlib_ng.crc32(part[:count], self._crc), rest[count:]
+            self._crc, rest = isal_zlib.crc32(part[:count], self._crc), rest[count:]
             self._done += count
         if self._done == member.file_size and self._crc != member.CRC:
             raise zipfile.BadZipFile("its CRC is wrong")
