@@ -41,7 +41,8 @@ SANITIZE = PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1
 SANITIZED = paths_agree or bad_id_on or bit_exact or any_alignment or any_size or same_bits \
 	or last_of_repeated or writes_reach
 SAMPLING = tests/graph tests/loading tests/kernels/test_passes.py
-SAMPLED = follow_the_edge or typed or left_out or at_extremes or every_type or tiles or row_set
+SAMPLED = follow_the_edge or typed or left_out or at_extremes or every_type or tiles or row_set \
+	or crosses_once
 
 sanitize: $(VENV)/.tools
 	$(SANITIZE) --tool memcheck $(BIN)/python -m pytest -qn 4 -m gpu tests/tensor -k '$(SANITIZED)'
