@@ -79,25 +79,25 @@ def damaged_bytes(data, random, resize=True):
     return bytes(data)
 
 
-def _places(value):
+def places(value):
     for key in value if isinstance(value, dict) else range(len(value)):
         yield value, key
         if isinstance(value[key], dict | list):
-            yield from _places(value[key])
+            yield from places(value[key])
 
 
 def damaged_tree(tree, random):
     """Of dicts and lists, in which one value is replaced, moved, repeated or lost."""
     tree = copy.deepcopy(tree)
-    places = list(_places(tree))
-    (holder, key), kind = random.choice(places), random.randrange(6)
+    every = list(places(tree))
+    (holder, key), kind = random.choice(every), random.randrange(6)
     if kind == 0:
         del holder[key]
     elif kind == 1 and isinstance(holder, list):
         holder.append(copy.deepcopy(holder[key]))
     elif kind < 4:
-        namesakes = [place for place in places if place[1] == key]
-        other, at = random.choice(random.choice([places, namesakes, namesakes]))
+        namesakes = [place for place in every if place[1] == key]
+        other, at = random.choice(random.choice([every, namesakes, namesakes]))
         holder[key] = copy.deepcopy(other[at])
     else:
         holder[key] = random.choice(NUMBERS if type(holder[key]) is int and kind == 4 else VALUES)

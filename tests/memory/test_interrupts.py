@@ -13,6 +13,7 @@ import featstore as fs
 from featstore.loading.background import Background
 from featstore.memory import pins, stamps
 from featstore.memory.region import Region
+from featstore.runtime.driver import CudaError
 from tests.memory.test_pins import Owner, StandIn
 from tests.support import wait_until
 
@@ -72,8 +73,18 @@ def test_caches_hear_of_whatever_a_write_has_changed(everywhere, device):
         tables.clear()
 
 
+class Repeatable(StandIn):
+    """Only after Ctrl-C may the registry undo a pin that is not there."""
+
+    def unregister(self, device, address):
+        try:
+            super().unregister(device, address)
+        except KeyError:
+            raise CudaError("not registered") from None
+
+
 def test_no_memory_is_freed_while_pinned_and_no_pin_is_left(everywhere, monkeypatch):
-    driver, freed_while_pinned = StandIn(), []
+    driver, freed_while_pinned = Repeatable(), []
     monkeypatch.setattr(pins, "registry", pins.Registry(lambda: driver))
 
     class Memory(Owner):

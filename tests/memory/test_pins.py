@@ -31,8 +31,7 @@ class StandIn:
 
     def unregister(self, device, address):
         self.calls.append("unregister")
-        if self.ranges.pop(address, None) is None:
-            raise CudaError("not registered")
+        del self.ranges[address]
 
     def pinned_end(self, device, address):
         return next((end for start, end in self.ranges.items() if start <= address < end), None)

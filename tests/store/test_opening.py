@@ -8,6 +8,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import featstore as fs
 from featstore.memory import mapped
@@ -15,6 +17,7 @@ from featstore.runtime import cgroups
 from featstore.runtime.driver import CudaError
 from featstore.store import manifest
 from featstore.tensor import disk
+from tests.fuzz.damage import places
 from tests.graphs import assert_same_batches, plain_store
 from tests.stores import PEOPLE, WRITES, assert_same_store, files_of, full_store
 from tests.support import DTYPES, ROOT, assert_same, random_bits
@@ -269,3 +272,39 @@ def test_a_damaged_graph_is_not_sampled(folder, part):
         fs.NeighborSampler(graph, [1])
     with pytest.raises(ValueError, match="does not have the checksum"):
         fs.open(folder, writable=True)
+
+
+@settings(max_examples=300, deadline=None, suppress_health_check=list(HealthCheck))
+@given(
+    st.integers(0),
+    st.sampled_from([None, True, -1, 0, 1, 2**70, 0.5, "", "paper", [], {}])
+    | st.integers(0, 300).map(lambda n: (n,)),
+)
+def test_any_changed_manifest_opens_or_is_refused(folder, place, value):
+    """A value in a tuple is the number of another place, whose value is copied."""
+    original = (folder / manifest.NAME).read_bytes()
+
+    def change(found):
+        every = list(places(found))
+        holder, key = every[place % len(every)]
+        other, at = every[value[0] % len(every)] if isinstance(value, tuple) else ([value], 0)
+        holder[key] = copy.deepcopy(other[at])
+
+    edit(folder, change)
+    try:
+        store = fs.open(folder)
+        assert all(len(view[:]) == len(view) for view in store.values())
+        if store.graph is not None:
+            seeds = {kind: range(count) for kind, count in store.graph.num_nodes.items()}
+            fs.NeighborSampler(store.graph, [-1]).sample(seeds, 0)
+        if store.transforms is not None:
+            store.transforms.apply(PEOPLE)
+    except ValueError as error:
+        assert (
+            str(folder) in str(error)
+            or "has no column" in str(error)
+            or "damaged" in str(error)
+            or "the frame" in str(error)
+        )
+    finally:
+        (folder / manifest.NAME).write_bytes(original)
