@@ -203,8 +203,4 @@ def _load(state: dict[str, Any]) -> Transforms:
 
 
 def _fits(table: Table | None, ids: IdMap, dtype: torch.dtype) -> bool:
-    return table is not None and (table.shape, table.dtype, table.storage) == (
-        (len(ids),),
-        dtype,
-        None,
-    )
+    return table is not None and csc.is_list(table, (dtype,), len(ids))

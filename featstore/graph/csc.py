@@ -58,10 +58,14 @@ def schema(array: Any) -> dict[str, Any]:
     return {"indptr": array, "indices": array, "edge_ids": (None, array), "id_count": int}
 
 
-def require(table: Table, dtypes: tuple[torch.dtype, ...], length: int | None = None) -> None:
-    """Raise unless it is a plain list of such a type, as `array` takes it to be."""
+def is_list(table: Table, dtypes: tuple[torch.dtype, ...], length: int | None) -> bool:
+    """Whether it is a plain list of such a type, as `array` takes it to be."""
     fits = table.dtype in dtypes and table.storage is None and len(table.shape) == 1
-    if not fits or length not in (None, table.shape[0]):
+    return fits and length in (None, table.shape[0])
+
+
+def require(table: Table, dtypes: tuple[torch.dtype, ...], length: int | None = None) -> None:
+    if not is_list(table, dtypes, length):
         raise ValueError(f"{table.label} cannot be {table.dtype} of shape {table.shape}")
 
 

@@ -216,7 +216,7 @@ def _by_edge_type(given: Any, what: str) -> dict[EdgeType, Any]:
         if not given:
             raise ValueError(f"{what} has no edge types")
         for kind in given:
-            if not (isinstance(kind, tuple) and len(kind) == 3 and all(map(_is_name, kind))):
+            if not (isinstance(kind, tuple) and schemas.is_triple(kind)):
                 raise TypeError(
                     f"{kind!r} in {what} is not an edge type. Use (source_type, relation, "
                     "destination_type), all non-empty strings."
