@@ -10,7 +10,7 @@ import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, TYPE_CHECKING, Any, TypeGuard
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -78,11 +78,6 @@ def torch_type(dtype: np.dtype[Any], name: str) -> torch.dtype:
             f"{name} holds {'objects' if dtype.hasobject else dtype}, not a dense array of numbers"
         )
     return found
-
-
-def is_plain(dtype: object) -> TypeGuard[torch.dtype]:
-    """torch can crash on a tensor that has a quantized type and no scale."""
-    return isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
 
 
 def check_shape(shape: tuple[Any, ...], name: str) -> None:

@@ -16,6 +16,7 @@ from featstore.graph import raw_ids
 from featstore.importers import arrays, npz, pickles
 from featstore.importers.arrays import Array
 from featstore.importers.workshop import Workshop
+from featstore.tensor.table import is_plain_type
 from featstore.tensor.unified import UnifiedTensor
 
 _PART = re.compile(r"(.*)_part_(\d+)_of_(\d+)")
@@ -114,7 +115,7 @@ def _parts(path: Path) -> list[Path]:
 def _of_parts(paths: list[Path], raw: str | None, shop: Workshop) -> Array:
     name, _, width = (raw or "").partition(":")
     dtype = vars(torch).get(name)
-    if not (arrays.is_plain(dtype) and re.fullmatch("0*[1-9][0-9]{0,17}", width)):
+    if not (is_plain_type(dtype) and re.fullmatch("0*[1-9][0-9]{0,17}", width)):
         raise ValueError(
             f"{paths[0]} has raw rows with no header. Give their type and width, as in "
             "--raw float32:128."

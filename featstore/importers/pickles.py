@@ -17,7 +17,8 @@ from typing import IO, Any, cast
 import numpy as np
 import torch
 
-from featstore.importers import archives, arrays
+from featstore.importers import archives
+from featstore.tensor.table import is_plain_type
 
 PICKLE = (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5")
 _TENSORS = ("_rebuild_tensor_v2", "_rebuild_tensor_v3", "_rebuild_parameter")
@@ -47,7 +48,7 @@ class _Refused(pickle.UnpicklingError):
 def _rebuild(name: str, source: Any, *args: Any) -> Any:
     """torch would enlarge a storage that is too small for the shape, with whatever memory holds."""
     for own in (getattr(source, "dtype", None), *args):
-        if isinstance(own, torch.dtype) and not arrays.is_plain(own):
+        if isinstance(own, torch.dtype) and not is_plain_type(own):
             raise ValueError(f"a plain tensor cannot be {own}")
     storage = getattr(source, "_untyped_storage", None)
     before = None if storage is None else storage.nbytes()

@@ -16,7 +16,7 @@ from featstore.graph import csc, id_map, schemas, types
 from featstore.graph.schemas import EDGE_TYPE, NODE_TYPE, TEXT
 from featstore.memory.mapped import open_regular
 from featstore.runtime.messages import format_size
-from featstore.tensor.table import STORED_DTYPES
+from featstore.tensor.table import STORED_DTYPES, is_plain_type
 
 NAME, DATA = "manifest.json", "featstore-data"
 FORMAT, VERSION = "featstore", 1
@@ -75,7 +75,7 @@ def arrays(manifest: Manifest) -> Iterator[tuple[dict[str, Any], str, str]]:
 
 def dtype_of(entry: dict[str, Any]) -> torch.dtype:
     dtype = vars(torch).get(entry["dtype"])
-    if not isinstance(dtype, torch.dtype) or entry["dtype"].startswith(("qint", "quint")):
+    if not is_plain_type(dtype):
         raise ValueError(f"has the type {entry['dtype']!r}, which torch {torch.__version__} lacks")
     return dtype
 

@@ -5,7 +5,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterable
 from multiprocessing import reduction
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import numpy.typing as npt
@@ -25,6 +25,11 @@ _PICKLE_CHUNK = 1 << 28
 
 STORED_DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "int8": torch.uint8}
 _SCALE_BYTES = 8
+
+
+def is_plain_type(dtype: object) -> TypeGuard[torch.dtype]:
+    """torch can crash on a tensor that has a quantized type and no scale."""
+    return isinstance(dtype, torch.dtype) and not str(dtype).startswith("torch.q")
 
 
 def layout(
@@ -72,7 +77,7 @@ class Table:
         """A zeroed table in shared memory."""
         if not isinstance(dtype, torch.dtype):
             raise TypeError(f"dtype must be a torch.dtype, not {dtype!r}")
-        if str(dtype).startswith(("torch.qint", "torch.quint")):
+        if not is_plain_type(dtype):
             raise TypeError(f'a table cannot be {dtype}; for compact floats use storage="int8"')
         try:
             sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))

@@ -10,6 +10,12 @@ def is_wrapper(value: object) -> bool:
     return isinstance(value, torch.Tensor) and type(value).__torch_dispatch__ is not plain
 
 
+def has_address(value: Any) -> bool:
+    """Whether it is a dense tensor, and no wrapper."""
+    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
+    return dense and not is_wrapper(value)
+
+
 def unwrap(value: Any) -> Any:
     """The tensor that holds a wrapper's values, with no copy; anything else as it is."""
     if not is_wrapper(value):

@@ -36,8 +36,7 @@ def _by_row(data: Any) -> Iterator[tuple[str, Any, str]]:
 def _is_table(value: Any, dim: int) -> bool:
     if isinstance(value, np.ndarray):
         return dim % value.ndim == 0 and value.dtype.kind in "biufc"
-    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    plain = dense and not wrapper_tensors.is_wrapper(value)
+    plain = wrapper_tensors.has_address(value)
     return plain and value.is_cpu and not value.requires_grad and dim % value.ndim == 0
 
 

@@ -21,8 +21,7 @@ _NARROWED_FROM = 1 << 23  # rows
 
 def _place(value: Any) -> tuple[Any, ...]:
     """Equal for tensors over the same bytes."""
-    dense = isinstance(value, torch.Tensor) and value.layout == torch.strided
-    if not dense or wrapper_tensors.is_wrapper(value):
+    if not wrapper_tensors.has_address(value):
         return (id(value),)
     return value.data_ptr(), value.device, value.shape, value.stride(), value.dtype
 
