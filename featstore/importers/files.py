@@ -128,14 +128,14 @@ def frame_of(given: Any, name: str, shop: Workshop, wanted: list[str]) -> Frame:
     given = _as_columns(given, name)
     if not hasattr(given, "__arrow_c_stream__") or hasattr(given, "__len__"):
         return sources.frame_of(given, name, shop.reading, wanted)
-    reader, (fd, path) = pa.RecordBatchReader.from_stream(given), shop.draft.new_file()
+    reader, (file, path) = pa.RecordBatchReader.from_stream(given), shop.draft.new_file()
     plain = pa.schema(
         [
             own.with_type(own.type.value_type) if pa.types.is_dictionary(own.type) else own
             for own in reader.schema
         ]
     )
-    with open(fd, "wb") as file, pa.ipc.new_file(file, plain) as writer:
+    with file, open(file.fd, "wb", closefd=False) as sink, pa.ipc.new_file(sink, plain) as writer:
         for batch in reader:
             columns = [raw_ids.plain(own) for own in batch.columns]
             writer.write_table(pa.table(columns, batch.schema.names).cast(plain))

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import os
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
@@ -101,9 +100,8 @@ class Spool:
     ) -> None:
         self._draft, self._label, self._dtype, self._tail = draft, label, dtype, tail
         self._lasts, self._unsent = lasts, 0
-        fd, self._path = draft.new_file()
-        self._file, self.length = os.fdopen(fd, "rb+", 0), 0
-        array_files.write_all(fd, bytes(HEADER_BYTES))
+        (self._file, self._path), self.length = draft.new_file(), 0
+        array_files.write_all(self._file.fd, bytes(HEADER_BYTES))
 
     def extend(self, pieces: Iterable[Any]) -> "Spool":
         for piece in pieces:
@@ -116,17 +114,17 @@ class Spool:
         flat = rows.to(self._dtype).reshape(len(rows) * math.prod(self._tail)).contiguous()
         if len(flat):
             raw = flat.as_strided(flat.shape, (1,)).view(torch.uint8)
-            array_files.write_all(self._file.fileno(), raw.numpy().data)
+            array_files.write_all(self._file.fd, raw.numpy().data)
             self._unsent += len(raw)
         if self._lasts and self._unsent >= _SENT_BYTES:
             self._unsent = 0
-            array_files.start_writing(self._file.fileno())
+            array_files.start_writing(self._file.fd)
         self.length += len(rows)
 
     def finish(self) -> Table:
-        with self._file:
-            fd, shape = os.dup(self._file.fileno()), (self.length, *self._tail)
-        return self._draft.adopt(fd, self._path, shape, self._dtype, self._label)
+        file, shape = self._file, (self.length, *self._tail)
+        del self._file  # it is to close with the table
+        return self._draft.adopt(file, self._path, shape, self._dtype, self._label)
 
     def array(self) -> Array:
         return of_table(self.finish())

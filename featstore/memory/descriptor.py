@@ -32,11 +32,6 @@ class Descriptor:
         """`opener` is native code, such as `os.open`."""
         return cls(next(map(_Closing, itertools.starmap(opener, [args]))))
 
-    def duplicate(self) -> int:
-        """A bare descriptor, to be given straight to its new owner."""
-        (fd,) = map(os.dup, [self.fd])
-        return fd
-
     def close(self) -> None:
         self._closing, self.fd = None, -1
 

@@ -42,7 +42,7 @@ class MappedFile(Region):
 
     @classmethod
     def open(cls, path: str, nbytes: int, checksum: str, what: str) -> "MappedFile":
-        file = _regular(path, what)
+        file = open_regular(path, what)
         if (size := os.fstat(file.fd).st_size) != nbytes:
             file.close()
             raise ValueError(
@@ -89,12 +89,7 @@ def _key(fd: int, path: str, checksum: str) -> tuple[Any, ...]:
     return status.st_dev, status.st_ino, path, checksum
 
 
-def open_regular(path: str, what: str) -> int:
-    """A descriptor for reading, to be given straight to `open`."""
-    return _regular(path, what).duplicate()
-
-
-def _regular(path: str, what: str) -> Descriptor:
+def open_regular(path: str, what: str) -> Descriptor:
     """A link could lead anywhere, and a pipe would block."""
     try:
         file = Descriptor.open(os.open, path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)

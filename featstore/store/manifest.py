@@ -127,10 +127,11 @@ def read_bytes(folder: Path) -> bytes:
     if not os.path.lexists(folder / NAME):
         cause = "its first save did not finish" if (folder / DATA).exists() else f"it has no {NAME}"
         raise ValueError(f"{folder} is not a store: {cause}. `featstore import` makes one.")
-    with open(open_regular(str(folder / NAME), "the manifest"), "rb") as file:
-        if (size := os.fstat(file.fileno()).st_size) > MOST_BYTES:
+    with open_regular(str(folder / NAME), "the manifest") as file:
+        if (size := os.fstat(file.fd).st_size) > MOST_BYTES:
             raise ValueError(_too_large(folder / NAME, size))
-        return file.read(MOST_BYTES)
+        with open(file.fd, "rb", closefd=False) as reader:
+            return reader.read(MOST_BYTES)
 
 
 def parse(text: bytes, folder: Path, whole: bool = True) -> Manifest:

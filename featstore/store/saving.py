@@ -103,12 +103,7 @@ class Draft:
             if finished or _UNFINISHED.fullmatch(name):
                 _remove(str(self._data / name))
 
-    def new_file(self) -> tuple[int, str]:
-        """A descriptor for the caller to close, and its path."""
-        file, path = self._new_file()
-        return file.duplicate(), path
-
-    def _new_file(self) -> tuple[Descriptor, str]:
+    def new_file(self) -> tuple[Descriptor, str]:
         """It is open to nobody whom the old manifest shut out."""
         path = str(self._data / f"{secrets.token_hex(8)}.tmp")
         file = Descriptor.open(os.open, path, os.O_RDWR | os.O_CREAT | os.O_EXCL, self._mode)
@@ -120,14 +115,17 @@ class Draft:
         self, shape: tuple[int, ...], dtype: torch.dtype, label: str, storage: str | None = None
     ) -> Table:
         """A zeroed table in a file here, which `commit` need not copy."""
-        file, path = self._new_file()
-        with file:  # its blocks now, or a full disk would give a bus error
+        file, path = self.new_file()
+        try:  # its blocks now, or a full disk would give a bus error
             os.posix_fallocate(file.fd, 0, HEADER_BYTES + layout(shape, dtype, storage)[2])
-            return self.adopt(file.duplicate(), path, shape, dtype, label, storage)
+        except BaseException:
+            file.close()  # or the traceback would keep the disk full
+            raise
+        return self.adopt(file, path, shape, dtype, label, storage)
 
     def adopt(
         self,
-        fd: int,
+        file: Descriptor,
         path: str,
         shape: tuple[int, ...],
         dtype: torch.dtype,
@@ -135,10 +133,10 @@ class Draft:
         storage: str | None = None,
     ) -> Table:
         """Likewise, from a `new_file` that holds its rows behind room for the header."""
-        file = MappedFile(Descriptor(fd), path, None)
-        weakref.finalize(file, _remove, path).atexit = False
-        table = Table(file, HEADER_BYTES, shape, dtype, label, storage)
-        os.pwrite(fd, array_files.header_of(table), 0)
+        mapped = MappedFile(file, path, None)
+        weakref.finalize(mapped, _remove, path).atexit = False
+        table = Table(mapped, HEADER_BYTES, shape, dtype, label, storage)
+        os.pwrite(file.fd, array_files.header_of(table), 0)
         return table
 
     def start_writing(self, tables: Iterable[Table]) -> None:
@@ -162,7 +160,7 @@ class Draft:
             holder[field] = entries[table] = entries.get(table) or self._put(table, label)
         text = manifest.dump(contents)
         _sync(self._data)
-        file, path = self._new_file()
+        file, path = self.new_file()
         with file:
             array_files.write_all(file.fd, text)
             os.fsync(file.fd)
@@ -197,8 +195,8 @@ class Draft:
         for path in known:
             with contextlib.suppress(OSError, ValueError):
                 if path.endswith(f"-{checksum}.npy"):
-                    with open(open_regular(path, table.label), "rb") as file:
-                        if array_files.checksum_of_file(file.fileno()) == checksum:
+                    with open_regular(path, table.label) as file:
+                        if array_files.checksum_of_file(file.fd) == checksum:
                             return self._link(path, stem, checksum)
         return None
 
@@ -224,7 +222,7 @@ class Draft:
         if mapped and mapped.checksum is None:
             file, path = Descriptor.open(os.dup, mapped.fd), mapped.path
         else:
-            file, path = self._new_file()
+            file, path = self.new_file()
         with file:
             fd = file.fd
             if mapped and mapped.checksum is None:
