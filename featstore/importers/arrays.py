@@ -47,10 +47,13 @@ class Array:
     whole: Callable[[], Any]  # as a NumPy array that takes no private memory
     table: Table | None = None  # if it is already a file of the new store
 
-    def __len__(self) -> int:
+    def with_rows(self) -> "Array":
         if not self.shape:
             raise ValueError(f"{self.name} is a single number, and has no rows")
-        return self.shape[0]
+        return self
+
+    def __len__(self) -> int:
+        return self.with_rows().shape[0]
 
     @property
     def row_bytes(self) -> int:

@@ -36,7 +36,7 @@ def contents(path: Path, shop: Workshop, trusted: bool) -> Any:
 def array_of(given: Any, name: str, shop: Workshop, raw: str | None, trusted: bool) -> Array | None:
     """The one array that a user names, or None for what may be a frame."""
     if not sources.is_path(given):
-        return _ranked(arrays.of_memory(given, name)) if _is_array(given) else None
+        return arrays.of_memory(given, name).with_rows() if _is_array(given) else None
     path, key = Path(given).expanduser(), None
     if parts := _parts(path):
         return _of_parts(parts, raw, shop)
@@ -45,7 +45,7 @@ def array_of(given: Any, name: str, shop: Workshop, raw: str | None, trusted: bo
     if not path.is_file():
         return None
     if sources.starts_with(path, arrays.NPY):
-        return _ranked(arrays.of_npy(path, shop))
+        return arrays.of_npy(path, shop).with_rows()
     if (found := contents(path, shop, trusted)) is None:
         headerless = path.suffix in (".npy", ".bin", ".raw")
         return _of_parts([path], raw, shop) if headerless else None
@@ -57,7 +57,7 @@ def array_of(given: Any, name: str, shop: Workshop, raw: str | None, trusted: bo
         found = found[key]
     if isinstance(found, Exception):
         raise found
-    return _ranked(found if isinstance(found, Array) else arrays.of_memory(found, str(path)))
+    return (found if isinstance(found, Array) else arrays.of_memory(found, str(path))).with_rows()
 
 
 def _is_array(given: Any) -> bool:
@@ -84,11 +84,6 @@ def _as_columns(given: Any, name: str) -> Any:
         return given if is_paths else {"value": list(given)}
     columns = zip(*given, strict=True) if isinstance(first, tuple) or len(given) != 2 else given
     return {str(number): list(own) for number, own in enumerate(columns, 1)}
-
-
-def _ranked(array: Array) -> Array:
-    len(array)  # which refuses a single number
-    return array
 
 
 def _parts(path: Path) -> list[Path]:
