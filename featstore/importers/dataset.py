@@ -80,11 +80,11 @@ def assemble(
         for kind, own in edges.items():
             name = dataset.edges[kind].name
             for ids, end in zip(own, types.ends(kind), strict=True):
-                check_nodes(ids, counts.get(end, 2**62), name, end)
+                highest = check_nodes(ids, counts.get(end, 2**62), name, end)
                 if end in counts:
                     check_count(dataset, end, counts[end], "the dataset")
-                elif len(ids):
-                    check_count(dataset, end, int(ids.max()) + 1, f"the highest id in {name}")
+                else:
+                    check_count(dataset, end, highest + 1, f"the highest id in {name}")
             shop.read.append(f"{own.shape[1]:,} edges{types.of(kind)} from {name}")
         both_ways = dataset.undirected if undirected is None else undirected
         counts = dict((graph := build_graph(edges, counts, both_ways, shop))._nodes) | counts
@@ -128,17 +128,20 @@ def pairs(array: Array, edge_rows: bool) -> Any:
     return whole.T if len(array) != 2 or (edge_rows and array.shape[1] == 2) else whole
 
 
-def check_nodes(ids: Any, count: int, name: str, kind: NodeType) -> None:
-    wrong, first = 0, ""
+def check_nodes(ids: Any, count: int, name: str, kind: NodeType) -> int:
+    """Return the highest id, or -1."""
+    wrong, first, highest = 0, "", -1
     for start in range(0, len(ids), 1 << 22):
         part = ids[start : start + (1 << 22)]
-        if part.min() < 0 or int(part.max()) >= count:
+        highest = max(highest, most := int(part.max()))
+        if part.min() < 0 or most >= count:
             bad = np.flatnonzero((part < 0) | (part.astype(np.uint64) >= np.uint64(count)))
             wrong, first = wrong + len(bad), first or f"{part[bad[0]]} at position {start + bad[0]}"
     if wrong:
         known = f" for the {count:,} nodes{types.of(kind)}" * (count < 2**62)
         told = f"{wrong:,} ids are" if wrong > 1 else "1 id is"
         raise IndexError(f"{name}: {told} out of range{known}, first {first}")
+    return highest
 
 
 def build_graph(

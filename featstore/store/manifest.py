@@ -135,7 +135,7 @@ def read_bytes(folder: Path) -> bytes:
 
 
 def parse(text: bytes, folder: Path, whole: bool = True) -> Manifest:
-    """Unless it must be `whole`, its checksum is left to the caller."""
+    """Unless it must be `whole`, a wrong checksum is no error, and is given as None."""
     try:
         manifest = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -153,8 +153,10 @@ def parse(text: bytes, folder: Path, whole: bool = True) -> Manifest:
         for holder, field, label in arrays(manifest):  # noqa: B007
             _check_array(holder[field])
         label = ""
-        if checksum(manifest) != manifest["checksum"] and whole:
-            raise ValueError("it does not have the checksum that it was saved with")
+        if checksum(manifest) != manifest["checksum"]:
+            if whole:
+                raise ValueError("it does not have the checksum that it was saved with")
+            manifest["checksum"] = None
     except (ValueError, RecursionError) as error:
         raise damaged(folder, f"{label} {error}".strip()) from None
     return manifest

@@ -107,7 +107,7 @@ def verify(path: Path, on_read: Callable[[int], object]) -> tuple[int, list[str]
 
     def map_each(found: Manifest) -> Manifest:
         del problems[:], tables[:]
-        if manifest.checksum(found) != found["checksum"]:
+        if found["checksum"] is None:
             problems.append(str(array_files.mismatch("the manifest", str(folder / manifest.NAME))))
         missing = None
         for holder, field, label in manifest.arrays(found):
