@@ -21,7 +21,7 @@ def open(
     writable: bool = False,
     *,
     partitioned: bool | Iterable[Key] = False,
-    timeout: float = 300.0,
+    timeout: float | None = None,
     cpu_threads: int | None = None,
 ) -> FeatureStore:
     """Open a store that `FeatureStore.save` or `import_data` has made.
@@ -35,7 +35,8 @@ def open(
         partitioned: Keep on each host only its share of the rows of these tables; True means those
             of floats with rank 2 or more. All ranks of the default process group then make this
             call, and iterate the store's loaders, together.
-        timeout: The seconds for which a loader of a partitioned store waits for another rank.
+        timeout: The seconds for which a loader of a partitioned store waits for another rank;
+            by default 300. It needs `partitioned`.
         cpu_threads: As for `FeatureStore`.
 
     Example:
@@ -47,7 +48,12 @@ def open(
         if writable:
             raise ValueError("a partitioned store is read-only, so it cannot go with writable=True")
         whole = functools.partial(open, path, cpu_threads=cpu_threads)
-        return partitioning.open_on_hosts(whole, partitioned, timeout)
+        return partitioning.open_on_hosts(whole, partitioned, 300.0 if timeout is None else timeout)
+    if timeout is not None:
+        raise ValueError(
+            f"timeout={timeout!r} is for a partitioned store, whose ranks wait for each other; "
+            "pass partitioned=True, or leave it out"
+        )
     store, folder = FeatureStore(cpu_threads=cpu_threads), Path(path).expanduser().resolve()
     found = _steadily(folder, lambda own: _map_all(own, folder))
     for holder, field, label in manifest.arrays(found) if writable else ():

@@ -180,6 +180,7 @@ def test_iterating_alone_and_losing_a_host_give_errors(tmp_path, path):
     [
         ({"writable": True}, ValueError, "read-only"),
         ({"timeout": 0}, ValueError, "timeout must be above 0"),
+        ({"timeout": 300, "partitioned": False}, ValueError, "timeout=300 is for a partitioned"),
         ({"timeout": "1m"}, TypeError, "a number of seconds"),
         ({"partitioned": "feat"}, TypeError, "True, False or a list of keys"),
         ({"partitioned": ["x"]}, KeyError, "no table 'x'"),
