@@ -170,6 +170,18 @@ def exported(package):
     return entries
 
 
+def pyg_options():
+    """What the PyG loaders take through ``**options``: each as it is typed, and its treatment."""
+    path, names = _path("featstore.integrations.pyg.arguments"), {"Any": object}
+    body = ast.parse(path.read_text()).body
+    constants = [own for own in body if isinstance(own, ast.Assign | ast.AnnAssign | ast.AugAssign)]
+    exec(compile(ast.Module(constants, []), path, "exec"), names)
+    found = {f"{name}={value!r}": "followed" for name, value in names["_DEFAULTS"].items()}
+    found |= {f"{name}={own[0]!r}": "no other value" for name, own in names["_REFUSED"].items()}
+    found |= dict.fromkeys(names["_NEEDLESS"], "ignored")
+    return {typed.replace("'", '"'): found[typed] for typed in sorted(found)}
+
+
 def commands():
     """The parser of each command, by what is typed to reach it."""
     top = make_parser()

@@ -55,6 +55,8 @@ def pinned():
             lines += ["", f"{entry.kind} {package}.{name}{entry.signature or ''}{bases}"]
             for own in sorted(entry.members, key=lambda own: own.name):
                 lines.append(f"    {own.kind} {name}.{own.name}{own.signature or ''}")
+    lines += ["", "options of featstore.integrations.pyg.NeighborLoader and LinkNeighborLoader"]
+    lines += [f"    {typed} ({how})" for typed, how in interface.pyg_options().items()]
     for command, parser in interface.commands().items():
         lines += ["", f"command {command}"]
         for typed, action in interface.flags(parser).items():
