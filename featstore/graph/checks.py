@@ -9,7 +9,7 @@ import torch
 
 from featstore.graph import types
 from featstore.runtime import forks
-from featstore.tensor import cupy_arrays
+from featstore.tensor import inputs
 
 Array = npt.NDArray[Any]
 
@@ -26,7 +26,7 @@ def whole_number(value: object, what: str, least: int = 0) -> int:
 
 def on_host(values: Any) -> Array:
     """A tensor on any device, an array, a view or a list, without a copy where it can be."""
-    values = cupy_arrays.to_torch(values)
+    values = inputs.resolve(values)
     if isinstance(values, list | tuple) and values and isinstance(values[0], torch.Tensor):
         values = [on_host(own) for own in values]  # an old NumPy makes objects of them
     if isinstance(values, torch.Tensor):
@@ -93,5 +93,5 @@ def seeds(values: Any, count: int, kind: types.NodeType) -> npt.NDArray[np.int64
 
 def device_of(values: Any) -> torch.device:
     """Where ids are. Those of a view are in host memory."""
-    values = cupy_arrays.to_torch(values)
+    values = inputs.resolve(values)
     return values.device if isinstance(values, torch.Tensor) else torch.device("cpu")

@@ -11,6 +11,7 @@ import torch
 from featstore.graph import checks
 from featstore.graph.checks import Array
 from featstore.kernels.native import library
+from featstore.tensor import inputs
 
 KINDS = SIGNED, UNSIGNED, STRING = "int64", "uint64", "string"
 _CHUNK = 1 << 20
@@ -133,7 +134,7 @@ def read(given: Any) -> tuple[tuple[int, ...], Iterator[Keys]]:
             starts = range(0, len(column), _CHUNK)
             return (len(column),), (from_arrow(column[s : s + _CHUNK], s) for s in starts)
         given = checks.on_host(given)
-    flat = given.reshape(-1)
+    flat = inputs.resolve(given).reshape(-1)
     starts = range(0, len(flat), _CHUNK)
     return tuple(given.shape), (_from_array(checks.on_host(flat[s : s + _CHUNK])) for s in starts)
 

@@ -102,7 +102,7 @@ def of_memory(data: Any, name: str) -> Array:
     dtype = torch_type(data.dtype, name) if isinstance(data, np.ndarray) else data.dtype
 
     def read(start: int, stop: int) -> torch.Tensor:
-        part = data[start:stop]
+        part = inputs.resolve(data[start:stop])
         return inputs.as_tensor(part) if isinstance(part, np.ndarray) else part.detach().cpu()
 
     return Array(name, tuple(data.shape), dtype, read, lambda: checks.on_host(data))

@@ -125,7 +125,7 @@ class Embedding(torch.nn.Module):
             missing_keys.append(name)
         elif (found := getattr(state_dict[name], "shape", None)) != shape:
             error_msgs.append(f"size mismatch for {name}: it is {found}, and the table is {shape}")
-        elif torch.as_tensor(state_dict[name]).data_ptr() != self.weight.data_ptr():
+        elif inputs.resolve(torch.as_tensor(state_dict[name])).data_ptr() != self.weight.data_ptr():
             self.table[:] = state_dict[name]
 
     def __getstate__(self) -> dict[str, Any]:

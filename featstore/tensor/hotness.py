@@ -7,13 +7,13 @@ import numpy.typing as npt
 import torch
 
 from featstore.runtime import forks
-from featstore.tensor import cupy_arrays, inputs
+from featstore.tensor import inputs
 from featstore.tensor.table import Table
 
 
 def keep(table: Table, hotness: Any) -> Table:
     """A checked copy in shared memory, from which each worker builds its cache."""
-    hotness = cupy_arrays.to_torch(hotness)
+    hotness = inputs.resolve(hotness)
     if isinstance(hotness, torch.Tensor):
         with forks.torch_ops():
             hotness = hotness.detach().cpu()

@@ -10,10 +10,29 @@ from featstore.kernels import cpu
 from featstore.memory import queued, wrapped
 from featstore.runtime import forks, placement
 from featstore.runtime.messages import format_size, warn
-from featstore.tensor import wrapper_tensors
+from featstore.tensor import cupy_arrays, wrapper_tensors
 from featstore.tensor.table import Table
 
 Data = torch.Tensor | npt.NDArray[Any]
+
+
+def is_lazy(tensor: torch.Tensor) -> bool:
+    """Whether torch has yet to negate or conjugate the bytes at its address."""
+    return tensor.is_neg() or tensor.is_conj()
+
+
+def resolve(value: Any) -> Any:
+    """A tensor or a CuPy array as a tensor whose bytes are its values; anything else as it is."""
+    value = cupy_arrays.to_torch(value)
+    if not isinstance(value, torch.Tensor):
+        return value
+    if value.layout is not torch.strided or value.is_nested:
+        found, remedy = ("nested", "unbind") if value.is_nested else (value.layout, "to_dense")
+        raise TypeError(f"ids and values must be dense, not {found}; call .{remedy}() first")
+    if not is_lazy(value):
+        return value
+    with forks.torch_ops():
+        return value.resolve_conj().resolve_neg()
 
 
 def element_type(data: object) -> torch.dtype:
@@ -44,7 +63,7 @@ def obstacle(data: Data) -> str | None:
     if isinstance(data, torch.Tensor):
         if not data.is_cpu:
             return f"is on {data.device}"
-        if data.is_conj() or data.is_neg():
+        if is_lazy(data):
             return "is a lazy view"
         contiguous = data.is_contiguous()
         aligned = data.data_ptr() % min(data.element_size(), 8) == 0

@@ -8,7 +8,7 @@ import torch
 
 from featstore.runtime import forks
 from featstore.runtime.devices import CPU
-from featstore.tensor import cupy_arrays, inputs
+from featstore.tensor import inputs
 from featstore.tensor.table import Table
 
 _ID_TYPES = (torch.int64, torch.int32)
@@ -50,12 +50,16 @@ def select(table: Table, key: Any) -> Selection:
 
 def is_plain(key: object) -> TypeGuard[torch.Tensor]:
     """Whether kernels can take this key as it is."""
-    return (
-        type(key) is torch.Tensor  # a subclass may only wrap its values
-        and key.dtype in _ID_TYPES
-        and (key.is_cuda or key.is_cpu)
-        and key.is_contiguous()
-    )
+    try:
+        return (
+            type(key) is torch.Tensor  # a subclass may only wrap its values
+            and key.dtype in _ID_TYPES
+            and (key.is_cuda or key.is_cpu)
+            and key.is_contiguous()
+            and not (key.is_neg() or key.is_nested)  # only complex numbers can be conjugated
+        )
+    except RuntimeError:  # from compressed sparse layouts; asking for the layout would cost time
+        return False
 
 
 def as_ids(table: Table, ids: Any) -> torch.Tensor:
@@ -96,7 +100,7 @@ def _row_ids(table: Table, index: torch.Tensor) -> torch.Tensor:
 
 def _as_index(table: Table, part: Any) -> Any:
     """One part of a key as an int, a slice, a bool, None, Ellipsis or a tensor."""
-    part = cupy_arrays.to_torch(part)
+    part = inputs.resolve(part)
     if isinstance(part, torch.Tensor):
         return _checked(table, _on_known_device(part))
     if part is None or part is Ellipsis or isinstance(part, slice | bool):

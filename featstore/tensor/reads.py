@@ -68,7 +68,13 @@ def check_out(
     ):
         if actual != needed:
             raise ValueError(f"out has {name} {actual}, and the result has {name} {needed}")
-    if out.requires_grad or not out.is_contiguous() or out.is_conj() or out.is_neg():
+    if (
+        out.requires_grad
+        or out.layout is not torch.strided
+        or not out.is_contiguous()
+        or out.is_conj()
+        or out.is_neg()
+    ):
         raise ValueError("out must be a plain contiguous tensor that does not require grad")
     region = table.open()
     with region.guard:

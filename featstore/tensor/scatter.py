@@ -11,7 +11,7 @@ from featstore.kernels.rows import BadId, Rows
 from featstore.memory import stamps
 from featstore.memory.region import Region
 from featstore.runtime import forks
-from featstore.tensor import cupy_arrays, inputs, keys, storage
+from featstore.tensor import inputs, keys, storage
 from featstore.tensor.route import route_of
 from featstore.tensor.table import Table
 
@@ -87,13 +87,13 @@ def _encode_rows(table: Table, ids: torch.Tensor, values: torch.Tensor) -> torch
 def _as_tensor(values: Any, table: Table) -> torch.Tensor:
     """Values for a compact table stay as wide as they are, so that encoding sees an overflow."""
     dtype = table.dtype
-    values = cupy_arrays.to_torch(values)
+    values = inputs.resolve(values)
     if isinstance(values, np.ndarray):
         values = inputs.as_tensor(values)
     if not isinstance(values, torch.Tensor):
         return torch.tensor(values, dtype=torch.float64 if table.storage else dtype, device="cpu")
-    if values.layout != torch.strided or not (values.is_cpu or values.is_cuda):
-        raise TypeError("the rows to write must be a dense tensor on the CPU or a CUDA GPU")
+    if not (values.is_cpu or values.is_cuda):
+        raise TypeError("the rows to write must be on the CPU or a CUDA GPU")
     if not torch.can_cast(values.dtype, dtype):
         raise TypeError(
             f"writing {values.dtype} rows to a {dtype} table would lose values; "
@@ -101,7 +101,7 @@ def _as_tensor(values: Any, table: Table) -> torch.Tensor:
         )
     if table.storage and values.dtype in SCALED_TYPES:
         dtype = values.dtype
-    return values.detach().to(dtype).resolve_conj().resolve_neg()
+    return values.detach().to(dtype)
 
 
 def _overlaps(values: torch.Tensor, rows: Rows) -> bool:

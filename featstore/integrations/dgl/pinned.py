@@ -7,7 +7,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from featstore.runtime import devices
-from featstore.tensor import wrapper_tensors
+from featstore.tensor import inputs, wrapper_tensors
 from featstore.tensor.unified import UnifiedTensor
 
 # A new view for each call would pin the bytes and measure them again. So tensors over the same
@@ -81,6 +81,8 @@ def _view_of(tensor: torch.Tensor, what: str) -> UnifiedTensor:
         raise ValueError(f"{what} must be on the CPU, not on {tensor.device}")
     if tensor.layout != torch.strided or not tensor.is_contiguous():
         raise ValueError(f"{what} must be dense and contiguous, to be used where it lies")
+    if inputs.is_lazy(tensor):
+        raise ValueError(f"{what} is a lazy view; call .resolve_conj().resolve_neg() on it first")
     place = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.dtype
     if (view := _views.get(place)) is None:
         view = _views[place] = UnifiedTensor(tensor)

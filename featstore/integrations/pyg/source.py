@@ -20,10 +20,11 @@ _NARROWED_FROM = 1 << 23  # rows
 
 
 def _place(value: Any) -> tuple[Any, ...]:
-    """Equal for tensors over the same bytes."""
+    """Equal for tensors that read the same bytes alike."""
     if not wrapper_tensors.has_address(value):
         return (id(value),)
-    return value.data_ptr(), value.device, value.shape, value.stride(), value.dtype
+    signs = value.is_neg(), value.is_conj()
+    return value.data_ptr(), value.device, value.shape, value.stride(), value.dtype, signs
 
 
 def _version(value: Any) -> int | None:
