@@ -9,7 +9,7 @@ import torch
 
 from featstore.graph import as_dgl, as_pyg, checks, types
 from featstore.runtime import devices
-from featstore.tensor import cupy_arrays, inputs
+from featstore.tensor import inputs
 
 _ID_FIELDS = ("node_ids", "input_ids", "edge_index", "edge_ids", "pairs", "_indptr")
 
@@ -190,7 +190,7 @@ def _as_ids(given: Any, name: str, rank: int) -> Any:
         return None
     tensors = {}
     for kind, ids in types.inward(given).items():
-        ids = cupy_arrays.to_torch(ids)
+        ids = inputs.resolve(ids)
         if not (isinstance(ids, torch.Tensor) and ids.dtype in (torch.int32, torch.int64)):
             device = checks.device_of(ids)
             ids = inputs.as_tensor(checks.integers(ids, f"{name}{types.of(kind)}")).to(device)

@@ -6,8 +6,6 @@ from typing import Any
 
 import torch
 
-from featstore.tensor import wrapper_tensors
-
 _LEGACY_STREAM, _PER_THREAD_STREAM = 1, 2  # as DLPack names them
 
 # RMM and cudaMallocAsync free a block on the stream that it was made for, which must still exist.
@@ -19,9 +17,9 @@ def is_cupy(value: object) -> bool:
 
 
 def to_torch(value: Any) -> Any:
-    """A CuPy array or a wrapper as a plain tensor; anything else as it is."""
+    """A CuPy array as a tensor; anything else as it is."""
     if not is_cupy(value):
-        return wrapper_tensors.unwrap(value)
+        return value
     if any(stride < 0 for stride in value.strides):  # which torch cannot express
         value = value.copy()
     return torch.from_dlpack(value)  # type: ignore[attr-defined]

@@ -23,7 +23,7 @@ def is_lazy(tensor: torch.Tensor) -> bool:
 
 def resolve(value: Any) -> Any:
     """A tensor or a CuPy array as a tensor whose bytes are its values; anything else as it is."""
-    value = cupy_arrays.to_torch(value)
+    value = wrapper_tensors.unwrap(cupy_arrays.to_torch(value))
     if not isinstance(value, torch.Tensor):
         return value
     if value.layout is not torch.strided or value.is_nested:
