@@ -14,6 +14,7 @@ from featstore.loading.cards import Card, Cards
 from featstore.loading.handover import Window, mark
 from featstore.loading.reads import Read
 from featstore.loading.sources import Source, footprint
+from featstore.memory import pins
 from featstore.runtime import cgroups, devices, forks
 from featstore.runtime.messages import warn
 from featstore.tensor import window as rows_ahead
@@ -59,6 +60,7 @@ class Pipeline:
                     for window in [own for own in list(self._windows) if not own.spent][:1]:
                         yield from self._rest_of(window, whole=False)
                     continue
+                pins.registry.catch_up()
                 if window is None:
                     return
                 if window.fetched is not None:
@@ -94,6 +96,7 @@ class Pipeline:
             return window.take(self._fetcher, self.card, whole)
 
     def _produce(self) -> None:
+        pins.registry.stand_aside()
         if self.card is None:
             return self._make_windows()
         torch.cuda.set_device(self.card.device)

@@ -18,7 +18,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from featstore.runtime import forks
-from featstore.runtime.driver import CudaError, get_driver
+from featstore.runtime.driver import CaptureError, CudaError, get_driver
 
 
 class PinDriver(Protocol):
@@ -60,6 +60,7 @@ class Registry:
         self._released: collections.deque[Lease] = collections.deque()
         self._users: dict[Lease, weakref.ref[object]] = {}
         self._lock = threading.Lock()
+        self._thread = threading.local()
 
     def acquire(
         self,
@@ -124,6 +125,10 @@ class Registry:
         self._released.append(lease)
         self._drain()
 
+    def stand_aside(self) -> None:
+        """Leave this thread's releases to others, as it cannot see their graph captures."""
+        self._thread.aside = True
+
     def catch_up(self) -> None:
         """Finish the releases that were put off, unless another thread is at it."""
         self._drain()
@@ -141,6 +146,8 @@ class Registry:
 
     def _drain(self, wait: bool = False) -> None:
         while self._released and not self._is_capturing():
+            if not wait and hasattr(self._thread, "aside"):
+                return
             taken: list[bool] = []
             try:
                 taken.extend(map(self._lock.acquire, [wait]))  # with no gap for Ctrl-C
@@ -149,6 +156,8 @@ class Registry:
                 if self._released:
                     self._drop(self._released[0])
                     self._released.popleft()
+            except CaptureError:  # kernels may still be reading
+                return
             finally:
                 if taken == [True]:
                     self._lock.release()
@@ -187,11 +196,14 @@ class Registry:
         return False
 
     def _drop(self, lease: Lease) -> None:
-        # These calls fail only if they are repeated after Ctrl-C, or in a context that is already
-        # dead, which runs no kernels, and whose error reaches the user through torch.
+        # Captures aside, these calls fail only if they are repeated after Ctrl-C, or in a context
+        # that is already dead, which runs no kernels, and whose error torch will report.
         for device in lease.devices:
-            with contextlib.suppress(CudaError):
+            try:
                 self._driver().synchronize(device)
+            except CudaError as error:
+                if isinstance(error, CaptureError):
+                    raise
         for pin in self._pins_of(lease):
             if len(pin.leases) > 1:
                 pin.leases.remove(lease)

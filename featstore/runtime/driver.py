@@ -17,6 +17,10 @@ class CudaError(RuntimeError):
     """A CUDA call failed, or CUDA's libraries are missing."""
 
 
+class CaptureError(CudaError):
+    """A call was refused because some thread is recording a CUDA graph."""
+
+
 def bindings(module: str) -> Any:
     """Import ``cuda.bindings.<module>``, or raise `CudaError` with the remedy."""
     try:
@@ -43,7 +47,8 @@ class Driver:
     def _call(self, name: str, *args: Any) -> Any:
         status, *results = getattr(self._cuda, name)(*args)
         if status:
-            raise CudaError(f"{name} gave {status.name}")
+            kind = CaptureError if "STREAM_CAPTURE" in status.name else CudaError
+            raise kind(f"{name} gave {status.name}")
         return results[0] if len(results) == 1 else results
 
     def checked(self, action: str, result: int) -> int:

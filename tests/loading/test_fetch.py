@@ -1,4 +1,5 @@
 import queue
+import threading
 import time
 
 import pytest
@@ -111,3 +112,28 @@ def test_bad_calls(store):
         fs.fetch(store, fs.Batch([1]))
     with pytest.raises(ValueError, match="edge_ids=True"):
         next(fs.fetch(store, [fs.Batch([1])], edge_features="ends"))
+
+
+@pytest.mark.gpu
+def test_a_capture_survives_the_background_thread_fetching_and_dropping_a_view(store):
+    doomed = [fs.UnifiedTensor(torch.ones(100, 32))]
+    doomed[0].gather([0])
+    capturing, dropped = threading.Event(), threading.Event()
+
+    def batches():
+        yield fs.Batch([1, 2])
+        assert capturing.wait(60)
+        doomed.clear()
+        dropped.set()
+        yield fs.Batch([3, 4])
+
+    found, graph = fs.fetch(store, batches(), features=["feat"]), torch.cuda.CUDAGraph()
+    first = next(found)["feat"]
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        capturing.set()
+        assert dropped.wait(60)
+        time.sleep(0.2)  # for the second window
+        negated = -first
+    graph.replay()
+    assert_same(-negated, store["feat"].host[1:3])
+    assert_same(next(found)["feat"], store["feat"].host[3:5])

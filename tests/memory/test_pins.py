@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 import weakref
 
 import pytest
@@ -11,7 +12,7 @@ import featstore as fs
 from featstore.kernels.rows import Rows
 from featstore.memory import pins
 from featstore.memory.region import Region
-from featstore.runtime.driver import CudaError
+from featstore.runtime.driver import CaptureError, CudaError
 from featstore.tensor.route import route_of
 
 
@@ -144,6 +145,32 @@ def test_release_during_a_capture_is_put_off(driver, registry):
     driver.capturing = False
     registry.acquire(0, 500, 10, None)
     assert driver.ranges == {500: 510}
+
+
+def test_a_loaders_thread_leaves_releases_to_the_trainer(driver, registry):
+    leases, seen = [registry.acquire(0, start, 10, None) for start in (100, 200)], []
+
+    def batches():
+        yield fs.Batch([0])
+        registry.release(leases[0])
+        seen.append((threading.current_thread().name, list(driver.ranges)))
+
+    list(fs.fetch(fs.FeatureStore(), batches(), device="cpu"))
+    assert seen == [("featstore-loader", [100, 200])]
+    assert list(driver.ranges) == [200]
+
+
+def test_memory_stays_pinned_while_another_threads_capture_forbids_waiting(driver, registry):
+    def refuse(device):
+        raise CaptureError("not permitted")
+
+    lease = registry.acquire(0, 100, 10, Owner())
+    driver.synchronize = refuse
+    registry.release(lease)
+    assert driver.ranges == {100: 110} and lease.owner is not None
+    del driver.synchronize
+    registry.catch_up()
+    assert not driver.ranges and lease.owner is None
 
 
 def test_a_finaliser_may_release_inside_an_acquire(driver, registry):
