@@ -37,7 +37,7 @@ def free_memory() -> int:
     return torch.cuda.mem_get_info()[0]
 
 
-def run_wholegraph(shape: Shape, whole: bool, repeats: int) -> list[Record]:
+def run_wholegraph(shape: Shape, whole: bool, repeats: int, loader_only: bool) -> list[Record]:
     wholegraph, communicator = wholegraph_peer.start()
     training, indptr = shape.training_ids().cuda(), shape.indptr().cpu()
     torch.rand(1, device="cuda").sum()  # load torch's kernels before measuring memory
@@ -79,7 +79,7 @@ def run_wholegraph(shape: Shape, whole: bool, repeats: int) -> list[Record]:
     clock = Clock(table, (indptr, indices), repeats)
     peak = peak_of(lambda: clock.trial(batches(True, adapts=True), epochs.read, None), free)
     cases, uses = [], [("loader", epochs.read, LOADER)]
-    if shape.storage == "float32":
+    if shape.storage == "float32" and not loader_only:
         cases.append(Case("sampling, WholeGraph", batches(False), epochs.ignore, SAMPLING))
         uses.append(("step", epochs.Trainer(shape), STEP))
     for case, consume, first in uses:
@@ -115,7 +115,9 @@ def make_loader(
     return loader, epoch
 
 
-def run_featstore(shape: Shape, budget: int | None, repeats: int) -> list[Record]:
+def run_featstore(
+    shape: Shape, budget: int | None, repeats: int, loader_only: bool
+) -> list[Record]:
     """`budget` is for all that the loader takes, the pins' page tables and the batches too."""
     store = shape.store(csc := shape.csc())
     fs.UnifiedTensor(torch.ones(1, shape.width)).gather([0]).sum()
@@ -134,7 +136,7 @@ def run_featstore(shape: Shape, budget: int | None, repeats: int) -> list[Record
     notes["from_host"] = stats.host_bytes / (stats.rows * shape.dtype.itemsize * shape.width)
     notes |= link.window_rates(lambda: clock.trial(filled, epochs.read, None))
     alone = Case("loader, featstore", filled, epochs.read, LOADER, notes)
-    if shape.storage != "float32":
+    if shape.storage != "float32" or loader_only:
         return clock.measure(alone)
     _, bare = make_loader(store)
     sampler = fs.NeighborSampler(store.graph, FANOUTS, gpu_memory=0)  # the loader's copy serves it
@@ -189,13 +191,14 @@ def main() -> None:
     )  # fmt: skip
     parser.add_argument("--repeats", type=int, default=3, help="timed epochs for each case")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the graphs' sizes")
+    parser.add_argument("--loader-only", action="store_true", help="time no sampling and no steps")
     parser.add_argument("--no-wholegraph", action="store_true")
     args = parser.parse_args()
     if not torch.cuda.device_count():
         parser.error("this benchmark needs a GPU")
     if not (peer := None if args.no_wholegraph else wholegraph_peer.version()):
         print("Left out: WholeGraph.")
-    results, peers = {}, {}
+    results, peers, options = {}, {}, (args.repeats, args.loader_only)
     for name, storage in itertools.product(args.shapes, args.storage):
         shape, whole = SHAPES[name].scaled(args.scale)._replace(storage=storage), name == "products"
         print(f"Synthetic graph of the {name} shape: {shape}", flush=True)
@@ -203,10 +206,10 @@ def main() -> None:
         budget = 8 * shape.nodes + 4 * shape.edges + shape.nodes * shape.width // 2
         plain = shape._replace(storage="float32") if storage == "int8" else shape
         if peer and plain not in peers:
-            peers[plain] = common.in_own_process(run_wholegraph, plain, whole, args.repeats)
+            peers[plain] = common.in_own_process(run_wholegraph, plain, whole, *options)
         if theirs := peers.get(plain, []):
             budget = theirs[-1]["gpu_bytes"]
-        ours = common.in_own_process(run_featstore, shape, None if whole else budget, args.repeats)
+        ours = common.in_own_process(run_featstore, shape, None if whole else budget, *options)
         compare(ours, theirs)
         results[f"{name}, {storage}"] = theirs + ours
         report = {"machine": common.machine() | {"wholegraph": peer}, "results": results}

@@ -48,7 +48,7 @@ def work(worker: fs.Worker, store: fs.FeatureStore, budget: int, repeats: int) -
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("results"))
-    parser.add_argument("--seeds", type=int, nargs="*", default=[1024, 2048, 4096, 10240])
+    parser.add_argument("--seeds", type=int, nargs="*", default=[1024, 4096, 10240])
     parser.add_argument("--workers", type=int, nargs="*", default=[1, 2, 4])
     parser.add_argument("--repeats", type=int, default=3, help="timed epochs for each case")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the graph's size")
