@@ -135,7 +135,8 @@ class Card:
         ranked = any(demand.chances for demand in demands)
         needs, kinds = _needs(store, self._rows, ranked, self.device)
         sizes = [table.nbytes for table in topology]
-        parts = division.divide(nbytes, sizes, needs, self._sample_bytes)
+        smallest = min(demand.sample_bytes for demand in demands) / max(1, self._sample_bytes)
+        parts = division.divide(nbytes, sizes, needs, self._sample_bytes, smallest)
         try:
             held = {
                 table: arrays.hold(table, self.device) if fits and table.nbytes else None

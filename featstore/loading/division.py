@@ -3,7 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-MOST_BATCHES = 16  # in a window; a wider one gains little
+MOST_BATCHES = 32  # in a window; 128-byte rows need so many to be dense
+_MOST_SAMPLED = 16  # where no rows are fetched, and a wider one would gain little
 _LEAST_BATCHES = 4  # that topology and whole tables leave room for
 _WINDOW_SHARE = 0.45  # at most, of what they leave, where a cache competes for it
 _MISSED = 0.6  # a guess at the share of rows that a partial cache lacks
@@ -30,11 +31,16 @@ class Division(NamedTuple):
 
 
 def divide(
-    budget: int, arrays: Sequence[int], tables: Mapping[Any, Need], sample_bytes: int
+    budget: int,
+    arrays: Sequence[int],
+    tables: Mapping[Any, Need],
+    sample_bytes: int,
+    smallest: float = 1,
 ) -> Division:
     """Topology comes first: sampling from the host costs more than rows in its place would save.
 
-    Then come the tables that fit whole. The others share the rest with the window.
+    Then come the tables that fit whole. The others share the rest with the window. Sizes are
+    those of the largest batch, of which the `smallest` loader's batch is that share.
     """
     traffic = sum(need.traffic for need in tables.values())
     reserve = min(budget // 4, _LEAST_BATCHES * (sample_bytes + 2 * traffic))
@@ -56,7 +62,8 @@ def divide(
         else:
             partial[key] = need
     ranked = {key: need for key, need in partial.items() if need.ranked and need.traffic}
-    samples, rows = _window(int(left * _WINDOW_SHARE) if ranked else left, partial, sample_bytes)
+    most = int(left * _WINDOW_SHARE) if ranked else left
+    samples, rows = _window(most, partial, sample_bytes, smallest)
     left -= samples + rows
     for key, need in ranked.items():
         share = left * need.traffic // sum(other.traffic for other in ranked.values())
@@ -70,12 +77,15 @@ def _density(need: Need) -> float:
     return need.traffic * max(1, _LINE / max(1, need.row_bytes)) / (need.nbytes + 1)
 
 
-def _window(most: int, tables: Mapping[Any, Need], sample_bytes: int) -> tuple[int, int]:
+def _window(
+    most: int, tables: Mapping[Any, Need], sample_bytes: int, smallest: float
+) -> tuple[int, int]:
     missed = sum(need.traffic * (_MISSED if need.ranked else 1) for need in tables.values())
-    batches = min(MOST_BATCHES, most / max(1, sample_bytes + 2 * missed))
-    if batches < 1:
-        return min(most, sample_bytes), 0
-    samples = int(batches * sample_bytes)
+    widest = MOST_BATCHES if tables else _MOST_SAMPLED
+    batches = min(widest, most / max(1, sample_bytes + 2 * missed))
+    samples = min(most, int(max(1, batches) * sample_bytes))
+    if batches < smallest:
+        return samples, 0
     # A window holds no row twice, and never needs more than its batches read. Each row has an id.
     useful = sum(
         3 * need.index_bytes

@@ -188,7 +188,7 @@ def fetch(
         labels: The key of a table to read for the seeds, as `Batch.labels`.
         device: Where batches go. None means the current GPU, or the CPU where there is none.
         gpu_memory: The budget that the store's loaders share on that GPU.
-        window: The most batches in a window; by default 16. The budget may allow fewer.
+        window: The most batches in a window; by default 32. The budget may allow fewer.
 
     Example:
         >>> store = FeatureStore()

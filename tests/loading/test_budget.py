@@ -28,9 +28,10 @@ def need(rows, row_bytes, read, ranked=True):
     st.lists(SIZES, max_size=4),
     st.lists(st.builds(need, SIZES, st.integers(0, 5000), SIZES, st.booleans()), max_size=4),
     SIZES,
+    st.floats(0, 1),
 )
-def test_a_division_stays_within_its_budget(budget, arrays, needs, sample_bytes):
-    parts = divide(budget, arrays, dict(enumerate(needs)), sample_bytes)
+def test_a_division_stays_within_its_budget(budget, arrays, needs, sample_bytes, smallest):
+    parts = divide(budget, arrays, dict(enumerate(needs)), sample_bytes, smallest)
     sizes = [size * held for size, held in zip(arrays, parts.held, strict=True)]
     sizes += [*parts.caches.values(), parts.samples, parts.rows]
     assert min(sizes) >= 0 and sum(sizes) <= budget
@@ -42,6 +43,13 @@ def test_topology_then_window_then_cache():
     assert (small.held, usual.held) == ([True, False], [True, True])
     assert usual.caches["feat"] > usual.rows > 2 * GB and usual.caches["label"] == 0
     assert vast.caches == {key: own.nbytes for key, own in tables.items()} and vast.rows == 0
+
+
+def test_a_loader_of_large_batches_leaves_a_small_one_its_window():
+    tables = {"feat": need(111_000_000, 512, 4_300_000)}
+    alone, beside = (divide(10 * GB, [7 * GB], tables, 300_000_000, share) for share in (1, 0.1))
+    assert alone.rows == 0 and beside.rows > GB
+    assert alone.samples == beside.samples == 300_000_000
 
 
 @pytest.fixture
