@@ -12,6 +12,7 @@ from featstore.loading import division
 from featstore.loading.background import Background, Stalled
 from featstore.loading.cards import Card, Cards
 from featstore.loading.handover import Window, mark
+from featstore.loading.pace import Pace
 from featstore.loading.reads import Read
 from featstore.loading.sources import Source, footprint
 from featstore.memory import pins
@@ -43,7 +44,7 @@ class Pipeline:
         self._fetcher, self._source, self.card = fetcher, source, card
         self._cards = Cards.of(fetcher.store)
         self._windows: list[Window] = []
-        self._handing = threading.RLock()
+        self._handing, self._pace = threading.RLock(), Pace()
         self._writes: dict[Read, tuple[int, int]] = {}  # the last stamp, and windows spoiled
         self._background: Background[Window] = Background(self._produce, self._clean_up)
 
@@ -111,6 +112,9 @@ class Pipeline:
             if spent is not None:
                 for event in filter(None, (spent.fetched, *spent.passed)):
                     event.synchronize()
+                # A window that is much wider than the one before cannot be in time.
+                if window and window.fetched and len(window.items) <= 2 * len(spent.items):
+                    self._pace.note(late=not window.fetched.query())
                 self._free(spent)
             window, failure = Window(), None
             self._windows.append(window)
@@ -155,7 +159,7 @@ class Pipeline:
                 continue
             if any(b[read.role, read.kind] > gatherer.table.shape[0] for _, b in window.items):
                 continue
-            ahead = rows_ahead.prepare(gatherer, lists, arena)
+            ahead = rows_ahead.prepare(gatherer, lists, arena, self._pace.blocks)
             if ahead is not None and (not ahead.nbytes or self._is_calm(read, ahead)):
                 wanted[read] = ahead
         needed = sum(ahead.nbytes for ahead in wanted.values())

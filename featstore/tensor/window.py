@@ -19,8 +19,6 @@ from featstore.tensor import hotness
 from featstore.tensor.gather import Gatherer, Repeat
 from featstore.tensor.route import route_of
 
-# Six blocks fill the link. Each keeps one of the GPU's processors from the model while it runs.
-FETCH = cuda.Plan(blocks=6, ascending=True)
 _ALIGNMENT = 256
 
 
@@ -134,13 +132,17 @@ class _Cached(Ahead):
 class _Folded(_Cached):
     """Holds the misses once each, as they are stored. A read puts them together with the hits."""
 
-    def __init__(self, gatherer: Gatherer, lists: Sequence[torch.Tensor], rows: RowSet) -> None:
+    def __init__(
+        self, gatherer: Gatherer, lists: Sequence[torch.Tensor], rows: RowSet, blocks: int
+    ) -> None:
         super().__init__(gatherer, lists)
+        self._plan = cuda.Plan(blocks, ascending=True)
         self._rows, self._width = rows, self.table.row_bytes + rows.id_type.itemsize
         self.nbytes = rows.count * self._width
 
     def claim(self, arena: Arena) -> bool:
-        if 2 * arena.left < self.nbytes:  # an ordered gather for each batch is then faster
+        # With less, an ordered gather for each batch is faster. One batch alone is no denser here.
+        if arena.left < self.nbytes * (0.5 if len(self._lists) > 1 else 0.9):
             return False
         count = min(self._rows.count, max(0, arena.left - _ALIGNMENT) // self._width)
         self._ids = self._rows.keep(count, arena)
@@ -166,7 +168,7 @@ class _Folded(_Cached):
             raw = Rows(*self.table.rows(self._region)[:3], torch.uint8)
             target = self._memory.data_ptr()
             kernel = cuda.Gather(self._device.index, raw, torch.uint8, target)
-            kernel.run(raw, cuda.Ids.of(self._ids), target, FETCH, (0, 0), wait=False)
+            kernel.run(raw, cuda.Ids.of(self._ids), target, self._plan, (0, 0), wait=False)
             self._gatherer.rows_ahead += len(self._ids)
 
 
@@ -213,8 +215,10 @@ def gather(gatherer: Gatherer, ids: torch.Tensor, wait: bool) -> torch.Tensor:
     return gatherer.to_gpu(ids, ids.device, out.dtype, out, wait)
 
 
-def prepare(gatherer: Gatherer, lists: Sequence[torch.Tensor], arena: Arena) -> Ahead | None:
-    """Find what batches with these valid ids will need. None: nothing."""
+def prepare(
+    gatherer: Gatherer, lists: Sequence[torch.Tensor], arena: Arena, blocks: int
+) -> Ahead | None:
+    """Find what batches with these valid ids will need, for `blocks` to fetch. None: nothing."""
     table, device = gatherer.table, lists[0].device
     wanted = sum(map(len, lists)) * table.row_bytes
     if not wanted:
@@ -229,5 +233,6 @@ def prepare(gatherer: Gatherer, lists: Sequence[torch.Tensor], arena: Arena) -> 
         route = route_of(table, device.index)
         if route.kernel(region, table.rows(region), table.dtype, 0, window=True):
             runner, cached = passes.Runner(device, 1), cache.index if cache else 0
-            return _Folded(gatherer, lists, RowSet(runner, lists, table.shape[0], cached, arena))
+            rows = RowSet(runner, lists, table.shape[0], cached, arena)
+            return _Folded(gatherer, lists, rows, blocks)
     return _Joined(gatherer, lists)
