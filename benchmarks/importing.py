@@ -63,7 +63,7 @@ def summary(name: str, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return common.show(name, **figures, peak_gib=peak)
 
 
-def npz(folder: Path, gib: float, deflated: bool) -> dict[str, Any]:
+def npz(folder: Path, gib: float, deflated: bool, repeats: int) -> dict[str, Any]:
     block = np.random.default_rng(0).standard_normal((1 << 14, 128), np.float32)
     blocks, path = round(gib * common.GIB / block.nbytes), folder / "data.npz"
     method = zipfile.ZIP_DEFLATED if deflated else zipfile.ZIP_STORED
@@ -77,7 +77,11 @@ def npz(folder: Path, gib: float, deflated: bool) -> dict[str, Any]:
             file.write((block + index).data)
     name = f"{gib:.2g} GiB npz, {'deflated' if deflated else 'stored'}"
     last = block[-1] + (blocks - 1)
-    return measure(name, folder, lambda store: (store["feat"][-1].numpy() == last).all(), path)
+    runs = [
+        measure("  a run", folder, lambda store: (store["feat"][-1].numpy() == last).all(), path)
+        for _ in range(repeats)
+    ]
+    return summary(name, runs)
 
 
 def write_rows(file: IO[bytes], rows: Any, separator: str = ",") -> None:
@@ -143,14 +147,16 @@ def main() -> None:
         "--cases", nargs="+", choices=["npz", "edges", "ogb"], default=["npz", "edges", "ogb"]
     )
     parser.add_argument("--scale", type=float, default=1, help="multiplies the files' sizes")
-    parser.add_argument("--repeats", type=int, default=3, help="for the text cases")
+    parser.add_argument("--repeats", type=int, default=3)
     args = parser.parse_args()
     results = []
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
         folder, scales = Path(name), (args.scale / 10, args.scale)
         if "npz" in args.cases:
             results += [
-                npz(folder, 8 * scale, deflated) for deflated in (False, True) for scale in scales
+                npz(folder, 8 * scale, deflated, args.repeats)
+                for deflated in (False, True)
+                for scale in scales
             ]
         if "edges" in args.cases:
             results += [snap(folder, round(1e8 * scale), args.repeats) for scale in scales]
