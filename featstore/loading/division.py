@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-MOST_BATCHES = 32  # in a window; 128-byte rows need so many to be dense
-_MOST_SAMPLED = 16  # where no rows are fetched, and a wider one would gain little
+MOST_BATCHES = 32  # in a window; rows of one line need so many to fill the link
+_ENOUGH_BATCHES = 16  # for wider rows
 _LEAST_BATCHES = 4  # that topology and whole tables leave room for
 _WINDOW_SHARE = 0.45  # at most, of what they leave, where a cache competes for it
 _MISSED = 0.6  # a guess at the share of rows that a partial cache lacks
@@ -81,7 +81,8 @@ def _window(
     most: int, tables: Mapping[Any, Need], sample_bytes: int, smallest: float
 ) -> tuple[int, int]:
     missed = sum(need.traffic * (_MISSED if need.ranked else 1) for need in tables.values())
-    widest = MOST_BATCHES if tables else _MOST_SAMPLED
+    busiest = max(tables.values(), key=lambda need: need.traffic, default=None)
+    widest = MOST_BATCHES if busiest and busiest.row_bytes < 2 * _LINE else _ENOUGH_BATCHES
     batches = min(widest, most / max(1, sample_bytes + 2 * missed))
     samples = min(most, int(max(1, batches) * sample_bytes))
     if batches < smallest:
@@ -89,7 +90,7 @@ def _window(
     # A window holds no row twice, and never needs more than its batches read. Each row has an id.
     useful = sum(
         3 * need.index_bytes
-        + min(need.nbytes if need.pinned else most, MOST_BATCHES * need.traffic)
+        + min(need.nbytes if need.pinned else most, widest * need.traffic)
         * (need.row_bytes + 8)
         // max(1, need.row_bytes)
         + 2048

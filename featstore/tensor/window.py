@@ -141,8 +141,7 @@ class _Folded(_Cached):
         self.nbytes = rows.count * self._width
 
     def claim(self, arena: Arena) -> bool:
-        # With less, an ordered gather for each batch is faster. One batch alone is no denser here.
-        if arena.left < self.nbytes * (0.5 if len(self._lists) > 1 else 0.9):
+        if 2 * arena.left < self.nbytes:  # an ordered gather for each batch is then faster
             return False
         count = min(self._rows.count, max(0, arena.left - _ALIGNMENT) // self._width)
         self._ids = self._rows.keep(count, arena)

@@ -45,6 +45,12 @@ def test_topology_then_window_then_cache():
     assert vast.caches == {key: own.nbytes for key, own in tables.items()} and vast.rows == 0
 
 
+def test_only_narrow_rows_get_a_wider_window():
+    for row_bytes, batches in ((128, 32), (256, 16), (512, 16)):
+        tables = {"feat": need(10**9, row_bytes, 430_000), "label": need(10**9, 8, 1024)}
+        assert divide(40 * GB, [], tables, 30_000_000).samples == batches * 30_000_000
+
+
 def test_a_loader_of_large_batches_leaves_a_small_one_its_window():
     tables = {"feat": need(111_000_000, 512, 4_300_000)}
     alone, beside = (divide(10 * GB, [7 * GB], tables, 300_000_000, share) for share in (1, 0.1))
@@ -85,6 +91,17 @@ def test_loaders_share_one_budget_and_give_back_the_window(large, mib):
     assert loaders[0].stats()["feat"].cached_rows == loaders[1].stats()["feat"].cached_rows > 0
     store.close()
     assert in_use() - before < 4096
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("sizes", [[400], [400, 40]])
+def test_the_window_is_planned_if_any_loader_can_use_it(large, sizes):
+    store, make = large
+    loaders = [make(range(2000), batch_size=size, gpu_memory="20MiB") for size in sizes]
+    for loader in loaders:
+        for batch in loader:
+            assert_rows(batch, store)
+    assert ("window: rows 0 B" in " ".join(loader.plan().split())) == (40 not in sizes)
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import featstore as fs
+from featstore.kernels import cuda
 from featstore.loading.pace import Pace
 from tests.graphs import assert_rows
 
@@ -21,11 +22,18 @@ def test_it_settles_on_the_fewest_blocks_that_keep_up(needed):
 
 
 @pytest.mark.gpu
-def test_a_slow_trainer_gets_the_fewest_blocks(store):
-    batches, chosen = [fs.Batch(torch.arange(500))] * 100, []
+def test_a_slow_trainer_gets_the_fewest_blocks(store, monkeypatch):
+    chosen, run = [], cuda.Gather.run
+
+    def watched(kernel, rows, ids, out, plan, *args, **options):
+        chosen.extend([plan.blocks] * plan.ascending)
+        return run(kernel, rows, ids, out, plan, *args, **options)
+
+    monkeypatch.setattr(cuda.Gather, "run", watched)
+    store.graph = None  # so that there is no cache
+    batches = [fs.Batch(torch.arange(start, start + 100)) for start in range(100)]
     for batch in fs.fetch(store, batches, features="feat", gpu_memory=100_000, window=2):
         assert_rows(batch, store)
         time.sleep(0.01)
         torch.cuda.synchronize()
-        chosen += [pipeline._pace.blocks for pipeline in store._cards.pipelines]
     assert (chosen[0], min(chosen)) == (4, 3)
