@@ -82,6 +82,7 @@ class Pipeline:
         if self._background.is_inherited():
             forks.abandon(self)
         self._background.stop()
+        pins.registry.catch_up()
 
     def _neighbours(self) -> list["Pipeline"]:
         every = list(self._cards.pipelines) if self.card else []

@@ -196,24 +196,31 @@ class Registry:
         return False
 
     def _drop(self, lease: Lease) -> None:
-        # Captures aside, these calls fail only if they are repeated after Ctrl-C, or in a context
-        # that is already dead, which runs no kernels, and whose error torch will report.
         for device in lease.devices:
-            try:
+            with _unless_spent():
                 self._driver().synchronize(device)
-            except CudaError as error:
-                if isinstance(error, CaptureError):
-                    raise
         for pin in self._pins_of(lease):
             if len(pin.leases) > 1:
                 pin.leases.remove(lease)
                 continue
-            with contextlib.suppress(CudaError):
+            with _unless_spent():
                 self._driver().unregister(pin.device, pin.start)
             self._pins.remove(pin)
         lease.devices.clear()
         lease.owner = None
         self._users.pop(lease, None)
+
+
+@contextlib.contextmanager
+def _unless_spent() -> Iterator[None]:
+    """Captures aside, a release's calls fail only if they are repeated after Ctrl-C, or in a
+    context that is already dead, which runs no kernels, and whose error torch will report.
+    """
+    try:
+        yield
+    except CudaError as error:
+        if isinstance(error, CaptureError):
+            raise
 
 
 def _gaps(lease: Lease, held: list[_Pin]) -> Iterator[tuple[int, int]]:

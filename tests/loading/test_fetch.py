@@ -129,11 +129,12 @@ def test_a_capture_survives_the_background_thread_fetching_and_dropping_a_view(s
 
     found, graph = fs.fetch(store, batches(), features=["feat"]), torch.cuda.CUDAGraph()
     first = next(found)["feat"]
+    negated = torch.empty_like(first)
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
         capturing.set()
         assert dropped.wait(60)
         time.sleep(0.2)  # for the second window
-        negated = -first
+        torch.neg(first, out=negated)
     graph.replay()
     assert_same(-negated, store["feat"].host[1:3])
     assert_same(next(found)["feat"], store["feat"].host[3:5])

@@ -1,9 +1,12 @@
 """The pin registry against a stand-in that refuses what the real driver does."""
 
+import enum
 import os
+import queue
 import random
 import threading
 import weakref
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +15,7 @@ import featstore as fs
 from featstore.kernels.rows import Rows
 from featstore.memory import pins
 from featstore.memory.region import Region
-from featstore.runtime.driver import CaptureError, CudaError
+from featstore.runtime.driver import CudaError, Driver
 from featstore.tensor.route import route_of
 
 
@@ -147,28 +150,33 @@ def test_release_during_a_capture_is_put_off(driver, registry):
     assert driver.ranges == {500: 510}
 
 
-def test_a_loaders_thread_leaves_releases_to_the_trainer(driver, registry):
-    leases, seen = [registry.acquire(0, start, 10, None) for start in (100, 200)], []
+@pytest.mark.parametrize("finish", [list, lambda batches: batches.close()])
+def test_a_loaders_thread_leaves_releases_to_the_trainer(driver, registry, finish):
+    leases, seen = [registry.acquire(0, start, 10, None) for start in (100, 200)], queue.Queue()
+    taken = threading.Event()
 
     def batches():
         yield fs.Batch([0])
+        taken.wait(60)
         registry.release(leases[0])
-        seen.append((threading.current_thread().name, list(driver.ranges)))
+        seen.put((threading.current_thread().name, list(driver.ranges)))
 
-    list(fs.fetch(fs.FeatureStore(), batches(), device="cpu"))
-    assert seen == [("featstore-loader", [100, 200])]
+    next(found := fs.fetch(fs.FeatureStore(), batches(), device="cpu"))
+    taken.set()
+    assert seen.get(timeout=60) == ("featstore-loader", [100, 200])
+    finish(found)
     assert list(driver.ranges) == [200]
 
 
-def test_memory_stays_pinned_while_another_threads_capture_forbids_waiting(driver, registry):
-    def refuse(device):
-        raise CaptureError("not permitted")
-
+@pytest.mark.parametrize("call", ["synchronize", "unregister"])
+def test_memory_stays_pinned_while_another_threads_capture_forbids_a_call(driver, registry, call):
+    status = enum.IntEnum("Status", ["CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED"])(1)
+    refusing = SimpleNamespace(_cuda=SimpleNamespace(any=lambda *_: (status,)))
     lease = registry.acquire(0, 100, 10, Owner())
-    driver.synchronize = refuse
+    setattr(driver, call, lambda *_: Driver._call(refusing, "any"))
     registry.release(lease)
     assert driver.ranges == {100: 110} and lease.owner is not None
-    del driver.synchronize
+    delattr(driver, call)
     registry.catch_up()
     assert not driver.ranges and lease.owner is None
 
