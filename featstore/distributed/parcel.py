@@ -13,6 +13,7 @@ import cloudpickle
 import torch
 
 from featstore.runtime import devices
+from featstore.tensor import inputs
 
 # torch pickles these types but cannot load them, so they travel as others of their size.
 _SIGNED = {
@@ -78,7 +79,7 @@ class _ArgumentPickler(_Pickler):
         if type(obj) is torch.Tensor and obj.layout == torch.strided:
             if obj.is_cuda:  # left as it is, it would start every worker on the sender's GPU
                 return _on_own_gpu, (obj.detach().cpu(), obj.requires_grad)
-            if obj.is_cpu and obj.is_shared() and not (obj.is_conj() or obj.is_neg()):
+            if obj.is_cpu and obj.is_shared() and not inputs.is_lazy(obj):
                 layout = (obj.storage_offset(), obj.shape, obj.stride())
                 return _shared_tensor, (obj.untyped_storage(), obj.dtype, layout, obj.requires_grad)
             return _reduce_by_value(obj)

@@ -17,8 +17,8 @@ Data = torch.Tensor | npt.NDArray[Any]
 
 
 def is_lazy(tensor: torch.Tensor) -> bool:
-    """Whether torch has yet to negate or conjugate the bytes at its address."""
-    return tensor.is_neg() or tensor.is_conj()
+    """Whether torch has yet to negate or conjugate its bytes, or has none, for a zero gradient."""
+    return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
 
 
 def resolve(value: Any) -> Any:
@@ -32,7 +32,7 @@ def resolve(value: Any) -> Any:
     if not is_lazy(value):
         return value
     with forks.torch_ops():
-        return value.resolve_conj().resolve_neg()
+        return value.clone()
 
 
 def element_type(data: object) -> torch.dtype:

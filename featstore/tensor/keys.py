@@ -56,7 +56,7 @@ def is_plain(key: object) -> TypeGuard[torch.Tensor]:
             and key.dtype in _ID_TYPES
             and (key.is_cuda or key.is_cpu)
             and key.is_contiguous()
-            and not (key.is_neg() or key.is_nested)  # only complex numbers can be conjugated
+            and not (key.is_neg() or key._is_zerotensor() or key.is_nested)  # ids have no conjugate
         )
     except RuntimeError:  # from compressed sparse layouts; asking for the layout would cost time
         return False

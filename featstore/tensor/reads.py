@@ -9,7 +9,7 @@ from featstore.kernels import cpu
 from featstore.memory import budgets
 from featstore.runtime import devices, forks
 from featstore.runtime.messages import format_size
-from featstore.tensor import gather, keys, storage
+from featstore.tensor import gather, inputs, keys, storage
 from featstore.tensor.gather import Gatherer
 from featstore.tensor.table import Table
 
@@ -72,16 +72,15 @@ def check_out(
         out.requires_grad
         or out.layout is not torch.strided
         or not out.is_contiguous()
-        or out.is_conj()
-        or out.is_neg()
+        or inputs.is_lazy(out)
     ):
         raise ValueError("out must be a plain contiguous tensor that does not require grad")
     region = table.open()
     with region.guard:
         address = table.rows(region).address
     start, end = out.data_ptr(), out.data_ptr() + out.nbytes
-    inputs = ((table.label, address, table.nbytes), ("ids", ids.data_ptr(), ids.nbytes))
-    for name, other, size in inputs:
+    sources = ((table.label, address, table.nbytes), ("ids", ids.data_ptr(), ids.nbytes))
+    for name, other, size in sources:
         if max(start, other) < min(end, other + size):
             raise ValueError(f"out shares memory with {name}")
 

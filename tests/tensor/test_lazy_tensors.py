@@ -1,4 +1,4 @@
-"""Tensors whose bytes are not their values: lazily negated or conjugated, sparse and nested."""
+"""Tensors whose bytes are not their values: negated, conjugated, zero, sparse and nested."""
 
 import pytest
 import torch
@@ -32,6 +32,21 @@ def test_negated_ids(device, dtype):
     assert_same(u[:], X.index_fill(0, IDS, 0))
 
 
+def zeros(values):
+    """What autograd gives for a gradient that is zero everywhere. Its address is null."""
+    return torch._efficientzerotensor(values.shape, dtype=values.dtype, device=values.device)
+
+
+def test_zero_tensors_as_ids_and_tables(device):
+    store = fs.FeatureStore()
+    u = store.add("x", X + 1).to(device)
+    assert_same(u[zeros(IDS.to(device))], X[0 * IDS] + 1)
+    assert_same(store.add("z", zeros(X.to(device)))[:], 0 * X)
+    assert_same(store.add("h", zeros(X), storage="float16")[:], 0 * X)
+    with pytest.warns(fs.FeatstoreWarning, match="is a lazy view"):
+        assert_same(fs.UnifiedTensor(zeros(X))[:], 0 * X)
+
+
 def test_negated_edges_seeds_and_scores():
     graph = fs.Graph.from_edge_index(negated(EDGES))
     batch = fs.NeighborSampler(graph, [-1]).sample(negated(IDS[:1]), 0)
@@ -40,11 +55,13 @@ def test_negated_edges_seeds_and_scores():
     assert_same(u[IDS], X[IDS])
 
 
-@pytest.mark.parametrize(("lazy", "values"), [(negated, X), (conjugated, torch.complex(X, X))])
+@pytest.mark.parametrize(
+    ("lazy", "values"), [(negated, X), (conjugated, torch.complex(X, X)), (zeros, 0 * X)]
+)
 def test_lazy_values(device, tmp_path, lazy, values):
     u = fs.FeatureStore().empty("x", values.shape, values.dtype)
     for key in (slice(None), torch.arange(10, device=device)):
-        u[:] = 0
+        u[:] = 1
         u[key] = lazy(values.to(device))
         assert_same(u[:], values)
     fs.import_data(tables={"feat": lazy(values)}, out=tmp_path / "a.fs")

@@ -82,7 +82,7 @@ def _view_of(tensor: torch.Tensor, what: str) -> UnifiedTensor:
     if tensor.layout != torch.strided or not tensor.is_contiguous():
         raise ValueError(f"{what} must be dense and contiguous, to be used where it lies")
     if inputs.is_lazy(tensor):
-        raise ValueError(f"{what} is a lazy view; call .resolve_conj().resolve_neg() on it first")
+        raise ValueError(f"{what} is a lazy view; call .clone() on it first")
     place = tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.dtype
     if (view := _views.get(place)) is None:
         view = _views[place] = UnifiedTensor(tensor)
