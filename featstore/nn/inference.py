@@ -45,7 +45,7 @@ def infer_layerwise(
     budget: budgets.Budget = "auto",
     device: devices.DeviceLike | None = None,
     collective: bool = True,
-    progress: bool = True,
+    quiet: bool = False,
 ) -> Any:
     """Run each layer over all of `store.graph`, in chunks, into a new table in host memory.
 
@@ -60,7 +60,7 @@ def infer_layerwise(
         budget: The memory on `device` for one chunk.
         device: Where the layers are. None means the current GPU, or the CPU where there is none.
         collective: All ranks make this call, and those of each host divide the nodes.
-        progress: Show a progress bar, on rank 0.
+        quiet: Show no progress bar on rank 0.
 
     Returns:
         A view of the last layer's output, or a dict of them by node type. A host's ranks share it.
@@ -72,11 +72,11 @@ def infer_layerwise(
         >>> def total(rows, block):
         ...     sources, targets = block.edge_index
         ...     return rows[: block.num_dst].index_add(0, targets, rows[sources])
-        >>> infer_layerwise([total, total], store, "feat", progress=False)[:].tolist()
+        >>> infer_layerwise([total, total], store, "feat", quiet=True)[:].tolist()
         [[1.0], [12.0], [431.0]]
     """
     ranks = None if not collective or groups.is_alone(_ACTION) else hosts.neighbours()
-    run = _Run(ranks, progress)
+    run = _Run(ranks, quiet)
     with run.together():
         if not (steps := list(layers)) or not all(map(callable, steps)):
             raise TypeError("layers must be one or more modules or functions")
@@ -113,10 +113,10 @@ def _inputs(store: FeatureStore, given: Any) -> Views:
 
 
 class _Run:
-    def __init__(self, ranks: list[int] | None, progress: bool) -> None:
+    def __init__(self, ranks: list[int] | None, quiet: bool) -> None:
         self._ranks = ranks
         self._place = (0, 1) if ranks is None else (ranks.index(dist.get_rank()), len(ranks))
-        self._shown = progress and (ranks is None or dist.get_rank() == 0)
+        self._shown = not quiet and (ranks is None or dist.get_rank() == 0)
 
     def together(self) -> contextlib.AbstractContextManager[None]:
         return groups.together(_ACTION, self._ranks is not None)

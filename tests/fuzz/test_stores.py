@@ -67,7 +67,7 @@ def use_graph(store):
         sampler = fs.NeighborSampler(store.graph, [1, 2])
         seeded = {kind: torch.ones(count) for kind, count in nodes.items()}
         visits.chances(sampler, seeded, torch.device("cpu"))
-        fs.nn.infer_layerwise([_own_rows], store, "feat", device="cpu", progress=False)
+        fs.nn.infer_layerwise([_own_rows], store, "feat", device="cpu", quiet=True)
 
 
 def _own_rows(rows, block):

@@ -8,7 +8,7 @@ from tests.support import assert_same
 
 
 def infer(*args, **options):
-    return fs.nn.infer_layerwise(*args, **{"progress": False} | options)
+    return fs.nn.infer_layerwise(*args, **{"quiet": True} | options)
 
 
 def total(rows, block):
