@@ -133,7 +133,7 @@ def run_featstore(
     print(loader.plan(), flush=True)
     stats = loader.stats()["feat"]
     notes = {"gpu_bytes": peak, "plan_seconds": seconds, "hit_rate": stats.hit_rate}
-    notes["from_host"] = stats.host_bytes / (stats.rows * shape.dtype.itemsize * shape.width)
+    notes["from_host"] = stats.host_bytes / (stats.rows * store["feat"].stored_bytes / shape.nodes)
     notes |= link.window_rates(lambda: clock.trial(filled, epochs.read, None))
     alone = Case("loader, featstore", filled, epochs.read, LOADER, notes)
     if shape.storage != "float32" or loader_only:
