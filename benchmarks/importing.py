@@ -63,6 +63,12 @@ def summary(name: str, runs: Sequence[dict[str, Any]]) -> dict[str, Any]:
     return common.show(name, **figures, peak_gib=peak)
 
 
+def repeated(
+    name: str, repeats: int, folder: Path, check: Callable[[Any], bool], *args: object
+) -> dict[str, Any]:
+    return summary(name, [measure("  a run", folder, check, *args) for _ in range(repeats)])
+
+
 def npz(folder: Path, gib: float, deflated: bool, repeats: int) -> dict[str, Any]:
     block = np.random.default_rng(0).standard_normal((1 << 14, 128), np.float32)
     blocks, path = round(gib * common.GIB / block.nbytes), folder / "data.npz"
@@ -77,11 +83,9 @@ def npz(folder: Path, gib: float, deflated: bool, repeats: int) -> dict[str, Any
             file.write((block + index).data)
     name = f"{gib:.2g} GiB npz, {'deflated' if deflated else 'stored'}"
     last = block[-1] + (blocks - 1)
-    runs = [
-        measure("  a run", folder, lambda store: (store["feat"][-1].numpy() == last).all(), path)
-        for _ in range(repeats)
-    ]
-    return summary(name, runs)
+    return repeated(
+        name, repeats, folder, lambda store: (store["feat"][-1].numpy() == last).all(), path
+    )
 
 
 def write_rows(file: IO[bytes], rows: Any, separator: str = ",") -> None:
@@ -101,11 +105,10 @@ def snap(folder: Path, edges: int, repeats: int) -> dict[str, Any]:
             write_rows(
                 file, 7 * random.integers(edges // 16, size=(min(1 << 22, edges - start), 2)), "\t"
             )
-    runs = [
-        measure("  a run", folder, lambda store: store.graph.num_edges == edges, "--edges", path)
-        for _ in range(repeats)
-    ]
-    return summary(f"{edges:,} edges as text", runs)
+    name = f"{edges:,} edges as text"
+    return repeated(
+        name, repeats, folder, lambda store: store.graph.num_edges == edges, "--edges", path
+    )
 
 
 def ogb_csv(folder: Path, scale: float, repeats: int) -> list[dict[str, Any]]:
