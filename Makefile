@@ -45,11 +45,11 @@ SAMPLED = follow_the_edge or typed or left_out or at_extremes or every_type or t
 	or crosses_once
 
 sanitize: $(VENV)/.tools
-	$(SANITIZE) --tool memcheck $(BIN)/python -m pytest -qn 4 -m gpu tests/tensor -k '$(SANITIZED)'
-	$(SANITIZE) --tool memcheck $(BIN)/python -m pytest -qn 4 -m gpu $(SAMPLING) -k '$(SAMPLED)'
-	$(SANITIZE) --tool memcheck $(BIN)/python -m pytest -qn 4 -m gpu tests/optim -k 'same_bits or 100_steps'
-	$(SANITIZE) --tool racecheck $(BIN)/python -m pytest -qm gpu $(SAMPLING) -k tiles
-	$(SANITIZE) --tool racecheck $(BIN)/python -m pytest -qm gpu tests/tensor -k 'paths_agree and ordered'
+	$(SANITIZE) --tool memcheck $(BIN)/python -m pytest -q -n 4 -m gpu tests/tensor -k '$(SANITIZED)'
+	$(SANITIZE) --tool memcheck $(BIN)/python -m pytest -q -n 4 -m gpu $(SAMPLING) -k '$(SAMPLED)'
+	$(SANITIZE) --tool memcheck $(BIN)/python -m pytest -q -n 4 -m gpu tests/optim -k 'same_bits or 100_steps'
+	$(SANITIZE) --tool racecheck $(BIN)/python -m pytest -q -m gpu $(SAMPLING) -k tiles
+	$(SANITIZE) --tool racecheck $(BIN)/python -m pytest -q -m gpu tests/tensor -k 'paths_agree and ordered'
 
 # A copy of the tree gets a library that is built with the sanitizer, whose runtime Python preloads.
 # The C++ runtime must be loaded as early, or the sanitizer cannot follow exceptions.
