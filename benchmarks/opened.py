@@ -1,14 +1,18 @@
 """Times a store that is opened from files beside one in memory, and counts its copies."""
 
 import argparse
+import itertools
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import common
 import copies
 import torch
 
 import featstore as fs
+
+ROUNDS = 5
 
 
 def read_from(worker: fs.Worker, path: Path) -> dict[str, float]:
@@ -19,6 +23,23 @@ def read_from(worker: fs.Worker, path: Path) -> dict[str, float]:
 def proportional_bytes(path: Path, workers: int) -> tuple[float, float]:
     found = fs.launch(read_from, path, workers=workers)
     return sum(own["pss"] for own in found), max(own["first_read_s"] for own in found)
+
+
+def in_turns(stores: dict[str, fs.FeatureStore], count: int, repeats: int) -> list[dict[str, Any]]:
+    """Each store's median round, fastest and slowest. They take turns, as the host drifts."""
+    table, rounds = stores["in memory"]["feat"].host, {name: [] for name in stores}
+    for turn, name in itertools.product(range(ROUNDS), stores):
+        gather, seed = stores[name]["feat"].gather, turn * (common.WARM_UPS + repeats)
+        rounds[name].append(
+            common.time_gather(gather, table, count, repeats, common.device(), seed)
+        )
+    records = []
+    for name, own in rounds.items():
+        own.sort(key=lambda figures: figures["ms"])
+        case = f"{count:,} ids, {name}, {stores[name]['feat'].stats().path}"
+        spread = {"ms_low": own[0]["ms"], "ms_high": own[-1]["ms"]}
+        records.append(common.show(case, **own[ROUNDS // 2], **spread))
+    return records
 
 
 def main() -> None:
@@ -40,16 +61,9 @@ def main() -> None:
         _, pinning = common.timed(opened["feat"].gather, [0])
         results.append(common.show("seconds", save=saving, open=opening, first_read=pinning))
         for count in (1000, 524_288):
-            for name, view in (("in memory", store["feat"]), ("opened", opened["feat"])):
-                table = store["feat"].host
-                figures = common.time_gather(
-                    view.gather, table, count, args.repeats, common.device()
-                )
-                results.append(
-                    common.show(f"{count:,} ids, {name}, {view.stats().path}", **figures)
-                )
+            results += in_turns({"in memory": store, "opened": opened}, count, args.repeats)
         opened.close()
-        del view, opened
+        del opened
         base, (full, first) = (
             proportional_bytes(small, args.workers)[0],
             proportional_bytes(large, args.workers),
