@@ -93,5 +93,5 @@ def seeds(values: Any, count: int, kind: types.NodeType) -> npt.NDArray[np.int64
 
 def device_of(values: Any) -> torch.device:
     """Where ids are. Those of a view are in host memory."""
-    values = inputs.resolve(values)
+    values = inputs.unwrap(values)
     return values.device if isinstance(values, torch.Tensor) else torch.device("cpu")

@@ -218,9 +218,10 @@ def _unless_spent() -> Iterator[None]:
     """
     try:
         yield
-    except CudaError as error:
-        if isinstance(error, CaptureError):
-            raise
+    except CaptureError:
+        raise
+    except CudaError:
+        pass
 
 
 def _gaps(lease: Lease, held: list[_Pin]) -> Iterator[tuple[int, int]]:

@@ -21,9 +21,14 @@ def is_lazy(tensor: torch.Tensor) -> bool:
     return tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor()
 
 
+def unwrap(value: Any) -> Any:
+    """A wrapper tensor or a CuPy array as a plain tensor; anything else as it is."""
+    return wrapper_tensors.unwrap(cupy_arrays.to_torch(value))
+
+
 def resolve(value: Any) -> Any:
-    """A tensor or a CuPy array as a tensor whose bytes are its values; anything else as it is."""
-    value = wrapper_tensors.unwrap(cupy_arrays.to_torch(value))
+    """As `unwrap`, for a tensor whose bytes are its values."""
+    value = unwrap(value)
     if not isinstance(value, torch.Tensor):
         return value
     if value.layout is not torch.strided or value.is_nested:
