@@ -49,8 +49,7 @@ def taken_by(action: Callable[[], Any]) -> tuple[Any, int]:
     return result, before - torch.cuda.mem_get_info()[0]
 
 
-def run_wholegraph(nodes: int, repeats: int) -> list[Record]:
-    wholegraph, communicator = wholegraph_peer.start()
+def run_wholegraph(wholegraph: Any, communicator: Any, nodes: int, repeats: int) -> list[Record]:
     draw = by_degree(nodes)
     policy = wholegraph.create_builtin_cache_policy(
         "local_device", "continuous", "cpu", "readonly", 0.1
@@ -78,7 +77,6 @@ def run_wholegraph(nodes: int, repeats: int) -> list[Record]:
         embedding.set_adjust_cache(adjusts)
         figures = common.time_batches(gather, tensor.get_local_tensor(host_view=True)[0], batches)
         records.append(show(f"WholeGraph, {name}", **figures, gpu_bytes=nbytes))
-    torch.distributed.destroy_process_group()
     return records
 
 
@@ -155,7 +153,7 @@ def main() -> None:
         parser.error("this benchmark needs a GPU")
     nodes, results, peer_bytes = int(NODES * args.scale), [], None
     if peer := None if args.no_wholegraph else wholegraph_peer.version():
-        results += common.in_own_process(run_wholegraph, nodes, args.repeats)
+        results += wholegraph_peer.run(run_wholegraph, nodes, args.repeats)
         peer_bytes = results[0]["gpu_bytes"]
     else:
         print("Left out: WholeGraph.")

@@ -55,8 +55,7 @@ def _check(stepped: bool, before: torch.Tensor, after: torch.Tensor, given: torc
         raise AssertionError("the table has wrong rows")
 
 
-def run_wholegraph(rows: int, repeats: int) -> list[Record]:
-    wholegraph, communicator = wholegraph_peer.start()
+def run_wholegraph(wholegraph: Any, communicator: Any, rows: int, repeats: int) -> list[Record]:
     made = wholegraph.create_embedding(
         communicator, "continuous", "cpu", torch.float32, [rows, WIDTH]
     )
@@ -69,12 +68,10 @@ def run_wholegraph(rows: int, repeats: int) -> list[Record]:
         optimiser.step(RATE)
 
     clock = Clock(table, repeats)
-    records = [
+    return [
         clock.measure("step, WholeGraph", step, 0),
         clock.measure("scatter, WholeGraph", lambda ids, rows: tensor.scatter(rows, ids), 1000),
     ]
-    torch.distributed.destroy_process_group()
-    return records
 
 
 def run_featstore(rows: int, repeats: int) -> list[Record]:
@@ -107,7 +104,7 @@ def main() -> None:
         parser.error("this benchmark needs a GPU")
     rows, results = int(16 * args.scale * common.GIB) // (4 * WIDTH), []
     if peer := None if args.no_wholegraph else wholegraph_peer.version():
-        results += common.in_own_process(run_wholegraph, rows, args.repeats)
+        results += wholegraph_peer.run(run_wholegraph, rows, args.repeats)
     else:
         print("Left out: WholeGraph.")
     results += common.in_own_process(run_featstore, rows, args.repeats)

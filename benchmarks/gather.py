@@ -72,8 +72,9 @@ def featstore_case(case: Case, repeats: int) -> Iterator[Record]:
         yield case.record("contiguous copy", **time_copy(table[: case.ids], repeats))
 
 
-def run_wholegraph(cases: list[Case], repeats: int) -> list[Record]:
-    wholegraph, communicator = wholegraph_peer.start()
+def run_wholegraph(
+    wholegraph: Any, communicator: Any, cases: list[Case], repeats: int
+) -> list[Record]:
     records = []
     for case in cases:
         start = time.perf_counter()
@@ -89,7 +90,6 @@ def run_wholegraph(cases: list[Case], repeats: int) -> list[Record]:
             records.append(case.record("WholeGraph", count, **figures))
         del table
         wholegraph.destroy_wholememory_tensor(tensor)
-    torch.distributed.destroy_process_group()
     return records
 
 
@@ -154,7 +154,7 @@ def main() -> None:
             print(f"Left out: the method that needs {name}.")
     results = common.in_own_process(run_featstore, cases, args.repeats)
     if peer:
-        results += common.in_own_process(run_wholegraph, cases, args.repeats)
+        results += wholegraph_peer.run(run_wholegraph, cases, args.repeats)
     report = {"machine": common.machine() | {"wholegraph": peer}, "results": results}
     common.write_report(args.out / "gather.json", report)
     plot(report, args.out / "gather.png")

@@ -37,8 +37,9 @@ def free_memory() -> int:
     return torch.cuda.mem_get_info()[0]
 
 
-def run_wholegraph(shape: Shape, whole: bool, repeats: int, loader_only: bool) -> list[Record]:
-    wholegraph, communicator = wholegraph_peer.start()
+def run_wholegraph(
+    wholegraph: Any, communicator: Any, shape: Shape, whole: bool, repeats: int, loader_only: bool
+) -> list[Record]:
     training, indptr = shape.training_ids().cuda(), shape.indptr().cpu()
     torch.rand(1, device="cuda").sum()  # load torch's kernels before measuring memory
     free = free_memory()
@@ -91,9 +92,7 @@ def run_wholegraph(shape: Shape, whole: bool, repeats: int, loader_only: bool) -
         cases.append(
             Case(f"{case}, WholeGraph", batches(True, adapts, ahead), consume, first, notes)
         )
-    records = clock.measure(*cases)
-    torch.distributed.destroy_process_group()
-    return records
+    return clock.measure(*cases)
 
 
 def as_samples(batches: Iterable[fs.Batch]) -> Iterator[Sample]:
@@ -206,7 +205,7 @@ def main() -> None:
         budget = 8 * shape.nodes + 4 * shape.edges + shape.nodes * shape.width // 2
         plain = shape._replace(storage="float32") if storage == "int8" else shape
         if peer and plain not in peers:
-            peers[plain] = common.in_own_process(run_wholegraph, plain, whole, *options)
+            peers[plain] = wholegraph_peer.run(run_wholegraph, plain, whole, *options)
         if theirs := peers.get(plain, []):
             budget = theirs[-1]["gpu_bytes"]
         ours = common.in_own_process(run_featstore, shape, None if whole else budget, *options)

@@ -58,9 +58,11 @@ class Shape(NamedTuple):
     def store(self, csc: tuple[torch.Tensor, torch.Tensor]) -> fs.FeatureStore:
         store = fs.FeatureStore()
         store.graph = fs.Graph.from_csc(*csc)
-        common.fill(store.empty("feat", (self.nodes, self.width), self.dtype).host)
-        if self.storage == "int8":
-            store.add("feat", store["feat"].host, storage="int8")
+        if self.storage == "int8":  # encoded on the GPU, which is far quicker
+            common.fill(floats := torch.empty(self.nodes, self.width, device=common.device()))
+            store.add("feat", floats, storage="int8")
+        else:
+            common.fill(store.empty("feat", (self.nodes, self.width), self.dtype).host)
         store["label"] = torch.arange(self.nodes).remainder_(self.classes)
         store["train_ids"] = self.training_ids()
         return store

@@ -5,9 +5,11 @@ import importlib.metadata
 import importlib.util
 import os
 import socket
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import common
 import torch
 
 
@@ -19,8 +21,20 @@ def version() -> str | None:
     )
 
 
-def start() -> tuple[Any, Any]:
-    """Return the ``pylibwholegraph.torch`` module and a communicator."""
+def run(function: Callable[..., Any], *args: Any) -> Any:
+    """Call ``function(pylibwholegraph.torch, communicator, *args)`` in a process of its own."""
+    return common.in_own_process(_call, function, *args)
+
+
+def _call(function: Callable[..., Any], *args: Any) -> Any:
+    module, communicator = _start()
+    try:
+        return function(module, communicator, *args)
+    finally:  # its host tables are System V segments, which would outlive the process
+        module.finalize()
+
+
+def _start() -> tuple[Any, Any]:
     for package, library in (("rapids_logger", "librapids_logger.so"), ("librmm", "librmm.so")):
         folder = Path(importlib.util.find_spec(package).origin).parent
         ctypes.CDLL(str(folder / "lib64" / library), ctypes.RTLD_GLOBAL)
