@@ -84,8 +84,6 @@ def test_a_wrong_row_fails_the_demo(tmp_path, capsys, monkeypatch):
     [
         (None, "there is no file"),
         ({"x": np.ones((0, 3))}, "needs a table 'feat' with rows"),
-        (TASK | {"train_ids": [0]}, "lacks valid_ids and test_ids"),
-        (TASK | {"y": [0, 1, -1], "train": [0], "val": [1], "test": [2]}, "a label for each"),
     ],
 )
 def test_bad_files_give_one_line(tmp_path, capsys, content, message):
@@ -94,3 +92,17 @@ def test_bad_files_give_one_line(tmp_path, capsys, content, message):
         np.savez(path, **content)
     assert main(["demo", "--data", str(path)]) == 1
     assert re.fullmatch(f"featstore: .*{message}.*\n", capsys.readouterr().err)
+
+
+@pytest.mark.parametrize(
+    ("content", "unfit"),
+    [
+        ({"train_ids": [0]}, "valid_ids"),
+        ({"y": [0, 1, -1], "train": [0], "val": [1], "test": [2]}, "test_ids"),
+    ],
+)
+def test_rows_are_timed_where_the_split_allows_no_training(tmp_path, capsys, content, unfit):
+    np.savez(tmp_path / "data.npz", **TASK | content)
+    assert main(["demo", "--data", str(tmp_path / "data.npz"), "--workers", "1"]) == 0
+    output = capsys.readouterr().out
+    assert f"training needs {unfit} with" in output and exact_workers(output, 3) == 1

@@ -4,6 +4,7 @@ import contextlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -60,25 +61,30 @@ def obstacle(store: FeatureStore) -> str | None:
         return "training needs a table 'label' with one class for each node"
     if not 0 <= np.asarray(labels).max(initial=-1) < _MOST_CLASSES:
         return f"training needs classes from 0 to {_MOST_CLASSES - 1:,}"
+    for name, ids in _splits(store).items():
+        if not len(ids) or labels[ids].min() < 0:
+            return f"training needs {name} with at least one node, and a label for each"
     return None
 
 
+def _splits(store: FeatureStore) -> dict[str, Any]:
+    """The data's own, or else a random one of its labelled nodes."""
+    if any(name in store for name in SPLITS):
+        return {name: store[name][:] if name in store else [] for name in SPLITS}
+    order = np.random.default_rng(0).permutation(np.flatnonzero(np.asarray(store["label"]) >= 0))
+    parts = np.split(order, [len(order) * 6 // 10, len(order) * 8 // 10])
+    return dict(zip(SPLITS, parts, strict=True))
+
+
 def prepare(store: FeatureStore) -> str:
-    """See that every split has labelled nodes. Return a line that describes the task."""
-    labels, missing = np.asarray(store["label"]), [name for name in SPLITS if name not in store]
-    if 0 < len(missing) < len(SPLITS):
-        raise ValueError(f"the data has a part of a split, and lacks {' and '.join(missing)}")
+    """Give the store a split if it has none. Return a line that describes the task."""
+    labels, missing = np.asarray(store["label"]), SPLITS[0] not in store
     if missing:
-        order = np.random.default_rng(0).permutation(np.flatnonzero(labels >= 0))
-        splits = np.split(order, [len(order) * 6 // 10, len(order) * 8 // 10])
-        for name, ids in zip(SPLITS, splits, strict=True):
+        for name, ids in _splits(store).items():
             store[name] = ids
-    for name in SPLITS:
-        if not len(found := store["label"][store[name][:]]) or found.min() < 0:
-            raise ValueError(f"{name} must have at least one node, and a label for each")
     assert store.graph is not None
     sizes = " / ".join(f"{len(store[name]):,}" for name in SPLITS)
     return (
         f"{store.graph.num_edges:,} edges, {labels.max() + 1} classes, {sizes} nodes to "
-        f"train / validate / test{' (a random split)' * bool(missing)}"
+        f"train / validate / test{' (a random split)' * missing}"
     )
