@@ -2,18 +2,22 @@
 
 import codecs
 import os
+import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from featstore.memory import budgets
 from featstore.runtime import forks
 from featstore.runtime.messages import format_size
-from featstore.store import opening, summary
+from featstore.store import manifest, opening, summary
 from featstore.store.feature_store import FeatureStore
 from featstore.store.saving import Draft
 from featstore.tensor.table import STORED_DTYPES
 
 _SEPARATORS = {"tab": "\t", "\\t": "\t", "space": " "}
+_SWITCH = "Python's True or False"
 
 
 def import_data(
@@ -80,6 +84,13 @@ def import_data(
         raise ValueError(
             f"memory must be a size of {format_size(LEAST_MEMORY)} or more, not {memory!r}"
         )
+    split = int(split) if isinstance(split, np.integer) else split
+    _require(Mapping, "a dict from names to data", tables=tables)
+    _require(str | int, "a name, a Python int or False", id=id, label=label, split=split)
+    _require(Sequence, "a list of columns", ends=ends, edge_features=edge_features)
+    _require(bool, _SWITCH, undirected=undirected, header=header, comments=comments, quotes=quotes)
+    _require(bool, _SWITCH, drop_duplicates=drop_duplicates, drop_unknown=drop_unknown)
+    _require(bool, _SWITCH, trust_pickle=trust_pickle)
     if not all(isinstance(name, str) and name for name in tables or ()):
         raise TypeError(
             f"tables must be a dict from names to data, and has the keys {list(tables or ())}"
@@ -114,6 +125,8 @@ def import_data(
             )
     with Draft(out) as draft, forks.torch_ops():
         shop = Workshop(draft, nbytes, reading, quiet)
+        if like is None and (draft.folder / manifest.NAME).exists():
+            shop.left_out.append(f"the store that was in {out}; --like would have refreshed it")
         if source is not None:
             found = layouts.read(source, shop, split, trust_pickle)
             shop.read.append(found.layout)
@@ -147,6 +160,12 @@ def import_data(
         ]
         print(*report, summary.text(summary.of(store, draft.folder)), sep="\n")
     return store
+
+
+def _require(kind: Any, wanted: str, **options: Any) -> None:
+    for name, value in options.items():
+        if value is not None and not isinstance(value, kind):
+            raise TypeError(f"{name} must be {wanted}, not {reprlib.repr(value)}")
 
 
 def _separator(given: str | None) -> str | None:

@@ -49,7 +49,8 @@ class Importer:
             store.ids = IdMap._holding(self._nodes.index.known, shop.draft.allocate)
         if self._old is not None:
             refresh.carry_over(self._old, store, self._tables.of_edges, shop)
-        recipe = replace(self._options, id=self._nodes.column or self._options.id).recipe()
+        options = replace(self._options, id=self._nodes.column or self._options.id)
+        recipe = options.recipe(None if self._old is None else self._old._extras.recipe)
         recipe |= {"columns": self._tables.columns, "edge_tables": self._tables.of_edges}
         store._extras = store._extras._replace(recipe=recipe)
         return store

@@ -15,6 +15,7 @@ from featstore.importers.arrays import Array
 from featstore.importers.workshop import Workshop
 from featstore.store import array_files
 from featstore.store.feature_store import FeatureStore
+from featstore.tensor import inputs
 
 Pieces = Iterator[tuple[Any, Any]]  # rows, and their values
 
@@ -155,9 +156,10 @@ class Nodes:
         If `joined`, the pieces come in an order of their own.
         """
         shop, old = self._shop, None if self.old is None else self.old.get(name)
-        keeps = old is not None and old.shape == (self.old_count, *tail)
+        keeps = old is not None and len(old) == self.old_count
+        keeps = old is not None and keeps and (old.shape[1:] or (1,)) == (tail or (1,))
         if old is not None and keeps and old.dtype != dtype:
-            dtype = torch.promote_types(dtype, old.dtype)
+            dtype = _common_type(dtype, old.dtype)
         if self._rows is None and not joined and self.old is None:
             return shop.spool(name, dtype, tail).extend(piece for _, piece in pieces).array()
         assert self.count is not None
@@ -173,16 +175,33 @@ class Nodes:
             for part in shop.slices(arrays.of_memory(old, name)):
                 if none is not None and target.is_floating_point() and not part.is_floating_point():
                     part = part.double().masked_fill(part == -1, none)
-                target[start : (start := start + len(part))] = part
+                target[start : (start := start + len(part))] = part.reshape(len(part), *tail)
         for rows, piece in pieces:
             if len(rows) and table.nbytes:  # as bytes, since torch cannot index every type
-                raw = torch.as_tensor(piece).to(dtype).reshape(len(rows), -1).contiguous()
+                raw = piece if isinstance(piece, torch.Tensor) else inputs.as_tensor(piece)
+                raw = raw.to(dtype).reshape(len(rows), -1).contiguous()
                 table.raw(table.open()).reshape(self.count, -1)[rows] = (
                     raw.view(-1).view(torch.uint8).numpy().reshape(len(rows), -1)
                 )
             filled[rows] = 1
+        if old is not None and (
+            lost := self.old_count - np.count_nonzero(filled[: self.old_count])
+        ):
+            raise ValueError(
+                f"the old {name!r} has the shape {tuple(old.shape)} and the new one "
+                f"{table.shape}, so {lost:,} of the old nodes cannot keep their rows; list them too"
+            )
         if none is None and (missing := self.count - np.count_nonzero(filled)):
             row = int(filled.argmin())
             first = row if self.index is None else self.index.known.item(row)
             raise ValueError(f"{name!r} has no row for {missing:,} of the nodes, first {first!r}")
         return arrays.of_table(table)
+
+
+def _common_type(one: torch.dtype, other: torch.dtype) -> torch.dtype:
+    """torch's own promotion would round integers to the narrowest of floats."""
+    dtype = torch.promote_types(one, other)
+    for own in (one, other):
+        if dtype.is_floating_point and not own.is_floating_point and own.itemsize > 1:
+            return torch.promote_types(dtype, torch.float32 if own.itemsize == 2 else torch.float64)
+    return dtype

@@ -30,9 +30,14 @@ class Options:
         given = self.id, self.label, self.split, *(self.ends or ()), *(self.edge_features or ())
         return [name for name in given if isinstance(name, str)] + self.wishes.names()
 
-    def recipe(self) -> dict[str, Any]:
-        """What the store keeps for a later refresh."""
-        return {name: getattr(self, name) for name in _KEPT}
+    def recipe(self, old: dict[str, Any] | None) -> dict[str, Any]:
+        """What the store keeps for a later refresh.
+
+        A refresh without labels or a split keeps the old ones, and so the names of their columns.
+        """
+        kept = {name: getattr(self, name) for name in _KEPT}
+        skipped = [name for name in ("label", "split") if kept[name] is False]
+        return kept | ({name: old.get(name) for name in skipped} if old else {})
 
     def following(self, recipe: dict[str, Any] | None) -> "Options":
         missing = [name for name in _KEPT if getattr(self, name) is None]

@@ -57,8 +57,10 @@ class Tables:
                 how = f", by the ids in its column {column!r}" if column else ", row by row"
             elif len(given) == nodes.listed and nodes.index is not None and not is_of_edges:
                 pieces = nodes.in_order(shop.slices(given), with_duplicates=True)
-                none = -1 if name == "label" else None
-                self.put(name, nodes.place(name, given.dtype, given.shape[1:], pieces, none))
+                dtype, none = (
+                    targets.with_none(given.dtype) if name == "label" else (given.dtype, None)
+                )
+                self.put(name, nodes.place(name, dtype, given.shape[1:], pieces, none))
             else:
                 self._check_length(name, given, None if name in ("feat", "label") else edges)
                 self.put(name, given, is_of_edges or len(given) != nodes.listed)
@@ -99,8 +101,7 @@ class Tables:
             raise ValueError(f"{given.name} must be ids or a mask, and has the shape {given.shape}")
         elif given.dtype in (torch.bool, torch.uint8):
             self._check_length(name, given, None)
-            for rows, mask in nodes.in_order(self._shop.slices(given), with_duplicates=True):
-                yield rows[mask.numpy().reshape(-1) > 0]
+            yield from targets.masked(name, given, nodes, self._shop)
             return
         else:
             found = ((keys, lambda _: given.name) for keys in raw_ids.read(given.whole())[1])

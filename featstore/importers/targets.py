@@ -1,4 +1,4 @@
-"""Labels and splits, from columns of a list of nodes."""
+"""Labels and splits that follow a list of nodes."""
 
 import math
 from collections.abc import Iterator
@@ -71,10 +71,15 @@ class Labels:
         shop.read.append(f"{label} from the column {self._column!r}{without}")
 
 
+def with_none(dtype: torch.dtype) -> tuple[torch.dtype, float]:
+    """A type for these labels that can also tell of none, and the value that does."""
+    return (dtype, np.nan) if dtype.is_floating_point or dtype.is_complex else (torch.int64, -1)
+
+
 def read_split(
     frame: Frame, column: str, store: FeatureStore, nodes: Nodes, shop: Workshop
 ) -> None:
-    roles, old = shop.zeros(nodes.count or 0), nodes.old
+    roles = shop.zeros(nodes.count or 0)
     words, numbers = pa.array(list(_ROLES), pa.large_string()), np.array(list(_ROLES.values()))
 
     def pieces() -> Iterator[Any]:
@@ -89,15 +94,31 @@ def read_split(
             yield numbers[found]
 
     for role, name in enumerate(dataset.SPLITS, 1):
-        if old is not None and name in old:
-            before = dataset.node_ids(arrays.of_memory(old[name], name), len(old.ids), name, shop)
-            roles[arrays.of_table(before).whole()] = role
+        roles[_old_members(name, nodes, shop)] = role
     for rows, piece in nodes.in_order(pieces()):
         roles[rows] = piece
-    starts = range(0, len(roles), shop.chunk_bytes)
     for role, name in enumerate(dataset.SPLITS, 1):
-        ids = (
-            start + np.flatnonzero(roles[start : start + starts.step] == role) for start in starts
-        )
+        ids = _rows_with(role, roles, shop)
         store._put(name, shop.spool(repr(name), torch.int64).extend(ids).finish())
     shop.read.append(f"the split from the column {column!r}")
+
+
+def masked(name: str, mask: arrays.Array, nodes: Nodes, shop: Workshop) -> Iterator[Any]:
+    """The rows of a split. The mask speaks for the listed nodes, and the old store for others."""
+    members = shop.zeros(nodes.count or 0)
+    members[_old_members(name, nodes, shop)] = 1
+    for rows, piece in nodes.in_order(shop.slices(mask), with_duplicates=True):
+        members[rows] = piece.numpy().reshape(-1) > 0
+    return _rows_with(1, members, shop)
+
+
+def _old_members(name: str, nodes: Nodes, shop: Workshop) -> Any:
+    if nodes.old is None or name not in nodes.old:
+        return []
+    ids = dataset.node_ids(arrays.of_memory(nodes.old[name], name), nodes.old_count, name, shop)
+    return arrays.of_table(ids).whole()
+
+
+def _rows_with(value: int, marks: Any, shop: Workshop) -> Iterator[Any]:
+    for start in range(0, len(marks), shop.chunk_bytes):
+        yield start + np.flatnonzero(marks[start : start + shop.chunk_bytes] == value)

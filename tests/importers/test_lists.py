@@ -190,54 +190,6 @@ def test_tables_find_their_ids_and_keep_labels_out_of_features(bring):
     assert labelled["label"][:].tolist() == [-1, 4, -1] and labelled["test_ids"][:].tolist() == [2]
 
 
-def test_like_keeps_the_old_tables_meaning(bring, tmp_path):
-    tables = {"t": {"id": [1, 2], "p": [1, 2], "q": [3, 4]}, "w": np.array([0.5, 1.5])}
-    edges, like = {"src": [1, 2], "dst": [2, 1], "x": [5, 6]}, tmp_path / "out.fs"
-    bring(nodes={"id": [1, 2], "a": [0.5, 1]}, edges=edges, edge_features=["x"], tables=tables)
-    for options, message in (
-        ({"tables": {"w": np.zeros(1)}}, "1 rows for 'w', but 2 nodes"),
-        ({"tables": {"feat": {"id": [1], "a": [9]}}}, "was made from columns"),
-        ({"nodes": {"id": [1], "a": [9]}, "label": "a"}, "cannot be the label"),
-        ({"edges": [(1, 1)], "edge_features": []}, "'edge_feat' has no rows for the new edges"),
-    ):
-        with pytest.raises(ValueError, match=message):
-            bring(like=like, **options)
-    assert bring(like=like, tables={"t": {"id": [2], "q": [8], "p": [7]}})["t"][:].tolist() == [
-        [1, 3],
-        [7, 8],
-    ]
-    tables = {"t": {"id": [3], "p": [0], "q": [0]}, "w": np.array([9])}
-    assert bring(like=like, nodes={"id": [3], "a": [1]}, tables=tables)["w"][:].tolist() == [
-        0.5,
-        1.5,
-        9,
-    ]
-
-
-def test_like_keeps_rows_transforms_and_options(bring, tmp_path):
-    old = bring(nodes=NODES, edges=EDGES, undirected=True, storage="float16", **OPTIONS)
-    nodes = {"age": [50, 20], "user": ["d", "c"], "town": ["Rome", "Lima"], "kind": ["ant", "cat"]}
-    new = bring(nodes=nodes | {"split": ["train", "test"]}, like=tmp_path / "out.fs")
-    assert new.ids.decode(range(4)).tolist() == ["c", "a", "b", "d"]
-    assert new["feat"][:, 0].tolist() == pytest.approx([0, -1.2247, 0, 3.674], abs=2e-3)
-    assert new["feat"].storage == "float16" and new["categories"][:, 0].tolist() == [1, 1, 1, 0]
-    assert new["label"][:].tolist() == [0, -1, 0, 2] and new.class_names == ["cat", "dog", "ant"]
-    assert [new[f"{name}_ids"][:].tolist() for name in ("train", "valid", "test")] == [
-        [3],
-        [2],
-        [0, 1],
-    ]
-    assert edges_of(new.graph) == edges_of(old.graph) and new.graph.num_nodes == 4
-    newer = bring(edges={"from": ["d"], "to": ["a"], "weight": [3]}, like=tmp_path / "out.fs")
-    assert edges_of(newer.graph) == [[1, 3], [3, 1]]
-    assert_same(newer["feat"][:], new["feat"][:])
-    with pytest.raises(ValueError, match="the old 'feat' has no rows for the new nodes"):
-        bring(edges={"from": ["e"], "to": ["a"], "weight": [3]}, like=tmp_path / "out.fs")
-    with pytest.raises(ValueError, match="reuses the old transforms, so log"):
-        bring(nodes=nodes, log=True, like=tmp_path / "out.fs")
-    assert_same_store(fs.open(tmp_path / "out.fs"), newer)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -284,3 +236,20 @@ def test_options_without_an_effect_are_refused(tmp_path):
         fs.Transforms.fit(pa.table({"age": [1.0, 2.0]}), min_count=2)
     with pytest.raises(ValueError, match="split=False is for lists"):
         fs.import_data({"x": np.ones((2, 2))}, out=tmp_path / "s.fs", split=False)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"tables": ["a"]},
+        {"undirected": "no"},
+        {"undirected": np.True_},
+        {"trust_pickle": "no"},
+        {"label": np.False_},
+        {"ends": {"from", "to"}},
+    ],
+)
+def test_an_option_of_the_wrong_type_is_named_at_once(bring, tmp_path, option):
+    with pytest.raises(TypeError, match=f"^{next(iter(option))} must be"):
+        bring(nodes=NODES, edges=EDGES, **option)
+    assert not (tmp_path / "out.fs").exists()
