@@ -63,6 +63,14 @@ def test_the_version_1_store_opens():
     assert made["feat"][0].tolist() == pytest.approx([-1.6703, -1.3416, -0.7683], abs=1e-4)
 
 
+def test_the_version_1_store_of_a_sorted_graph_opens():
+    """Nor this one. Its sources are int64, and it has no edge ids."""
+    graph = fs.open(ROOT / "tests/data/version1-csc.fs").graph
+    batch = fs.NeighborSampler(graph, [-1], edge_ids=True).sample({"b": [1, 0]}, 0)
+    assert batch.node_ids["a"].tolist() == [5, 2**31, 0]
+    assert batch.edge_ids["a", "r", "b"].tolist() == [2, 0, 1]
+
+
 def test_every_type_is_exact_and_numpy_reads_it(tmp_path, device):
     store = fs.FeatureStore()
     for dtype in [*DTYPES, torch.uint16, torch.complex64, torch.float8_e5m2]:

@@ -9,6 +9,7 @@ import torch
 
 import featstore as fs
 from featstore.tensor import table
+from tests.stores import PEOPLE, full_store
 from tests.support import ROOT, assert_same, random_bits, run_script
 
 GPUS = torch.cuda.device_count()
@@ -191,6 +192,32 @@ def test_version_1_pickles_of_a_training_run_open():
     embedding(torch.tensor([1])).sum().backward()
     optimiser.step()
     assert embedding.weight.view(-1).tolist() == pytest.approx([0, -1], abs=1e-5)
+
+
+def test_version_1_pickle_of_ids_and_transforms_opens():
+    """Nor this one, whose tables have checksums."""
+    ids, transforms = pickle.loads((ROOT / "tests/data/version1-ids.pickle").read_bytes())
+    assert ids["paper"].encode([0, 2**64 - 1]).tolist() == [2, 0]
+    assert ids["author"].decode([1, 0]).tolist() == ["", "Zoë"]
+    made = transforms.apply(PEOPLE)
+    assert made["categories"].tolist() == [[0], [1], [1], [0]]
+    assert made["feat"][0].tolist() == pytest.approx([-1.6703, -1.3416, -0.7683], abs=1e-4)
+
+
+def test_version_1_pickle_of_a_mapped_table_opens():
+    """It holds an absolute path, so these arguments stand for it. Never change them."""
+    checksum = "2cb355d0982ca0b71bfa22d3aa51cc4c"
+    path = ROOT / f"tests/data/version1.fs/featstore-data/plain-{checksum}.npy"
+    made = table._load(1, (4, 3), "float32", "'plain'", None, (str(path), checksum, 4096))
+    assert made.raw(made.open()).view("float32").tolist() == list(range(12))
+
+
+def test_a_deep_copy_frees_ids_and_transforms_from_their_folder(tmp_path):
+    full_store().save(tmp_path / "store.fs")
+    opened = fs.open(tmp_path / "store.fs")
+    stored = pickle.dumps(copy.deepcopy((opened.ids, opened.transforms, opened.graph)))
+    assert str(tmp_path).encode() in pickle.dumps(opened.ids)
+    assert str(tmp_path).encode() not in stored and len(pickle.loads(stored)[0]["paper"]) == 3
 
 
 def test_newer_or_damaged_pickles_are_refused():
