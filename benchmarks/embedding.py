@@ -34,6 +34,8 @@ class Clock:
             ids = common.draw_ids(len(self._table), COUNT, seed + repeat).cuda()
             self._uses.index_add_(0, ids, torch.ones_like(ids, dtype=torch.int32))
             fresh = (self._uses[ids] == 1).nonzero().view(-1)[::500]
+            if not len(fresh):
+                raise ValueError("the table is too small to have untouched rows; raise --scale")
             before = self._table[ids[fresh].cpu()]
             time.sleep(0.02)  # torch's threads spin after their work
             start, began = time.perf_counter(), time.process_time()
@@ -51,7 +53,7 @@ def _check(stepped: bool, before: torch.Tensor, after: torch.Tensor, given: torc
     """A row's first Adam step goes against its gradient. The libraries differ in how far."""
     clear = given.abs() > 1e-3
     moved = torch.equal((before - after).sign()[clear], given.sign()[clear])
-    if not len(given) or not (moved if stepped else torch.equal(after, given)):
+    if not (moved if stepped else torch.equal(after, given)):
         raise AssertionError("the table has wrong rows")
 
 
