@@ -123,6 +123,8 @@ def import_data(
             raise ValueError(
                 f"{given[0]} is for lists of nodes and edges, and cannot go with a dataset"
             )
+    if like is not None and not os.path.exists(os.path.expanduser(like)):
+        raise FileNotFoundError(f"--like needs a store to refresh, and there is no {like}")
     with Draft(out) as draft, forks.torch_ops():
         shop = Workshop(draft, nbytes, reading, quiet)
         if like is None and (draft.folder / manifest.NAME).exists():
@@ -154,10 +156,8 @@ def import_data(
         store = opening.open(draft.folder)
     if not quiet:
         report = ["Read:", *(f"  {line}" for line in shop.read)]
-        report += [
-            "Left out:",
-            *(f"  {line}" for line in dict.fromkeys(shop.left_out) or ["nothing"]),
-        ]
+        left_out = [line for line in dict.fromkeys(shop.left_out) if line not in shop.picked]
+        report += ["Left out:", *(f"  {line}" for line in left_out or ["nothing"])]
         print(*report, summary.text(summary.of(store, draft.folder)), sep="\n")
     return store
 

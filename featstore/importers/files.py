@@ -54,6 +54,7 @@ def array_of(given: Any, name: str, shop: Workshop, raw: str | None, trusted: bo
         if key not in found:
             raise ValueError(f"{path} has the arrays {list(found)}; name one, as in {path}:NAME")
         shop.left_out += [f"{path}:{other}" for other in found if other != key]
+        shop.picked.add(f"{path}:{key}")
         found = found[key]
     if isinstance(found, Exception):
         raise found
@@ -79,7 +80,7 @@ def _as_columns(given: Any, name: str) -> Any:
         is_paths = (
             isinstance(first, os.PathLike)
             or name in ("nodes", "edges")
-            or os.path.exists(str(first))
+            or (not isinstance(given, np.ndarray) and os.path.exists(str(first)))
         )
         return given if is_paths else {"value": list(given)}
     columns = zip(*given, strict=True) if isinstance(first, tuple) or len(given) != 2 else given

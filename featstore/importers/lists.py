@@ -8,6 +8,7 @@ import torch
 
 from featstore.columns import applying, fitting, roles
 from featstore.columns.frames import Frame, canonical
+from featstore.columns.transforms import Transforms
 from featstore.graph.id_map import IdMap
 from featstore.importers import dataset, edges, files, refresh, targets
 from featstore.importers.arrays import Array
@@ -18,11 +19,13 @@ from featstore.importers.tables import Tables
 from featstore.importers.workshop import Workshop
 from featstore.store.feature_store import FeatureStore
 
+_PURPOSES = {"label": "labels", "split": "the split"}
+
 
 class Importer:
     def __init__(self, shop: Workshop, options: Options, old: FeatureStore | None) -> None:
         self._shop, self._old, self._given = shop, old, options
-        self._options = options if old is None else options.following(old._extras.recipe)
+        self._options = replace(options) if old is None else options.following(old._extras.recipe)
         self._store, self._nodes = FeatureStore(), Nodes(shop, old)
         self._tables = Tables(self._store, self._nodes, self._options, shop)
 
@@ -30,7 +33,7 @@ class Importer:
         store, shop = self._store, self._shop
         found = None if nodes is None else self._open(nodes, "nodes")
         if isinstance(found, Frame):
-            self._read_nodes(found)
+            self._read_nodes(found, tables)
         opened = {name: self._open(given, name) for name, given in tables.items()}
         if not isinstance(found, Frame):
             given = {"label": self._given.label, "split": self._given.split}
@@ -96,20 +99,54 @@ class Importer:
         self._shop.read.append(f"{nodes.listed:,} nodes, {how}, from {frame.name}")
         return frame
 
-    def _read_nodes(self, listed: Frame) -> None:
+    def _target(
+        self, listed: Frame, option: str, usual: Collection[str], has_table: bool
+    ) -> str | None:
+        """The column of labels or of the split. A later refresh will look for the same one."""
+        name, purpose = getattr(self._options, option), _PURPOSES[option]
+        if name is None:
+            found = listed.first_of(list(usual))
+            setattr(self._options, option, found)
+            return found
+        if not name:
+            return None
+        if getattr(self._given, option) is not None:
+            return listed.find(name, purpose)
+        try:
+            return listed.find(name, purpose)
+        except ValueError as error:
+            if has_table:
+                return None
+            raise ValueError(f"{error}. To keep the old ones, pass --no-{option}.") from None
+
+    def _fit(self, frame: Frame, taken: Collection[str | None]) -> Transforms:
+        old, wishes, shop = self._old, self._options.wishes, self._shop
+        if old is not None:
+            recipe = old._extras.recipe or {}
+            taken = {*taken, *(canonical(recipe[own]) for own in _PURPOSES if recipe.get(own))}
+        from_table = old is not None and "feat" in old
+        if from_table and wishes.features is None:
+            wishes = wishes._replace(features=[])
+        fitted = fitting.fit(frame, wishes, taken, shop.draft.allocate, shop.zeros)
+        if from_table and "feat" in fitted._outputs():
+            raise ValueError(
+                "the old 'feat' was not made from the columns of --nodes, so give it as "
+                "--table feat=FILE"
+            )
+        return fitted
+
+    def _read_nodes(self, listed: Frame, tables: Collection[str]) -> None:
         options, shop, nodes = self._options, self._shop, self._nodes
         fitted = None if self._old is None else self._old.transforms
         if fitted is not None and (given := list(options.wishes.given())):
             raise ValueError(f"--like reuses the old transforms, so {given[0]} cannot be given")
         named = {*map(canonical, options.wishes.names()), *(fitted._inputs() if fitted else ())}
-
-        def column(given: Any, usual: Collection[str], role: str) -> Any:
-            if given is None:
-                return listed.first_of([name for name in usual if name not in named])
-            return listed.find(given, role) if given else None
-
-        label = column(options.label, roles.LABELS, "labels")
-        split = column(options.split, ["split"], "the split")
+        # A column such as `y` is too weak a sign to overwrite labels that came from elsewhere.
+        usual = ["label"] if self._old is not None and "label" in self._old else roles.LABELS
+        label = self._target(
+            listed, "label", [n for n in usual if n not in named], "label" in tables
+        )
+        split = self._target(listed, "split", {"split"} - named, any(n in tables for n in SPLITS))
         if fitted is not None and label in fitted._inputs():
             raise ValueError(f"the old features are made from {label!r}, so it cannot be the label")
         frame = self._number(listed, {label, split, *named})
@@ -122,7 +159,7 @@ class Importer:
         taken = {nodes.column, label, split}
         with shop.step("features"):
             if fitted is None:
-                fitted = fitting.fit(frame, options.wishes, taken, shop.draft.allocate, shop.zeros)
+                fitted = self._fit(frame, taken)
             for name, empty in fitted._outputs().items():
                 pieces = nodes.in_order(made[name] for _, made in applying.pieces(fitted, frame))
                 dtype = torch.from_numpy(empty).dtype

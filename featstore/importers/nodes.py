@@ -158,8 +158,9 @@ class Nodes:
         shop, old = self._shop, None if self.old is None else self.old.get(name)
         keeps = old is not None and len(old) == self.old_count
         keeps = old is not None and keeps and (old.shape[1:] or (1,)) == (tail or (1,))
-        if old is not None and keeps and old.dtype != dtype:
-            dtype = _common_type(dtype, old.dtype)
+        if old is not None and keeps:
+            tail = tail if name == "label" else tuple(old.shape[1:])
+            dtype = dtype if dtype == old.dtype else _type_for(name, dtype, old.dtype, shop)
         if self._rows is None and not joined and self.old is None:
             return shop.spool(name, dtype, tail).extend(piece for _, piece in pieces).array()
         assert self.count is not None
@@ -179,7 +180,7 @@ class Nodes:
         for rows, piece in pieces:
             if len(rows) and table.nbytes:  # as bytes, since torch cannot index every type
                 raw = piece if isinstance(piece, torch.Tensor) else inputs.as_tensor(piece)
-                raw = raw.to(dtype).reshape(len(rows), -1).contiguous()
+                raw = _converted(raw, dtype, name).reshape(len(rows), -1).contiguous()
                 table.raw(table.open()).reshape(self.count, -1)[rows] = (
                     raw.view(-1).view(torch.uint8).numpy().reshape(len(rows), -1)
                 )
@@ -198,10 +199,24 @@ class Nodes:
         return arrays.of_table(table)
 
 
-def _common_type(one: torch.dtype, other: torch.dtype) -> torch.dtype:
-    """torch's own promotion would round integers to the narrowest of floats."""
-    dtype = torch.promote_types(one, other)
-    for own in (one, other):
+def _type_for(name: str, new: torch.dtype, old: torch.dtype, shop: Workshop) -> torch.dtype:
+    """Floats keep the type that models were written for. Other tables widen to hold both."""
+    if name != "label" and old.is_floating_point and not new.is_complex:
+        shop.read.append(f"the new rows of {name!r} as {old}, like the old ones, and not {new}")
+        return old
+    try:
+        dtype = torch.promote_types(new, old)
+    except RuntimeError:
+        raise ValueError(f"the old {name!r} is {old}, so give it as that, not {new}") from None
+    for own in (new, old):  # torch would round integers to the narrowest of floats
         if dtype.is_floating_point and not own.is_floating_point and own.itemsize > 1:
             return torch.promote_types(dtype, torch.float32 if own.itemsize == 2 else torch.float64)
     return dtype
+
+
+def _converted(given: torch.Tensor, dtype: torch.dtype, name: str) -> torch.Tensor:
+    if given.dtype != dtype and dtype.is_floating_point:
+        sizes = given.double().nan_to_num(0, 0, 0).abs()
+        if (most := float(sizes.max())) > torch.finfo(dtype).max:
+            raise ValueError(f"the old {name!r} is {dtype}, which cannot hold the size {most:g}")
+    return given.to(dtype)

@@ -8,7 +8,7 @@ import torch
 from featstore.graph import csc, schemas
 from featstore.graph.graph import Graph
 from featstore.graph.id_map import IdMap
-from featstore.importers import arrays
+from featstore.importers import arrays, dataset, targets
 from featstore.importers.dataset import SPLITS
 from featstore.importers.workshop import Workshop
 from featstore.store import array_files, manifest
@@ -40,25 +40,44 @@ def check(old: FeatureStore, path: object) -> None:
             array_files.check(holder[field])
 
 
+def edges_in(store: FeatureStore | None) -> int:
+    """How many rows a table of its edges has."""
+    return 0 if store is None or store.graph is None else store.graph._edges[None].id_count
+
+
+def _check_splits(old: FeatureStore, store: FeatureStore, shop: Workshop) -> None:
+    """A node must not be trained on because a split that was given overlaps one that was not."""
+    given = [name for name in SPLITS if name in store]
+    for kept in (name for name in SPLITS if given and name in old and name not in store):
+        members = shop.zeros(len(store.ids))
+        members[targets.old_members(kept, old, shop)] = 1
+        for name in given:
+            rows = arrays.of_table(store[name]._table).whole()
+            if len(both := rows[members[rows] > 0]):
+                raise ValueError(
+                    f"{name!r} has {len(both):,} of the nodes of the old {kept!r}, first "
+                    f"{store.ids._keys.item(both[0])!r}; give that too, as --table {kept}=FILE"
+                )
+
+
 def carry_over(old: FeatureStore, store: FeatureStore, of_edges: list[str], shop: Workshop) -> None:
     """Link what has not been given anew. A table that no longer fits is an error, not a loss."""
     before, count = len(old.ids), len(store.ids)
     shop.read.append(f"{count - before:,} nodes that are new, after the old store's {before:,}")
-    edges = None if store.graph is None or old.graph is None else old.graph._edges[None].id_count
+    edges = None if store.graph is None or old.graph is None else edges_in(old)
+    _check_splits(old, store, shop)
     for key, view in old.items():
         if key in store:
             continue
         table, is_of_nodes = view._table, len(view) == before and key not in (*SPLITS, *of_edges)
         if key == "label" and is_of_nodes and count > before:
-            spool = shop.spool(repr(key), view.dtype, tuple(view.shape[1:]))
+            dtype, none = targets.with_none(view.dtype)
+            spool = shop.spool(repr(key), dtype, tuple(view.shape[1:]))
             spool.extend(shop.slices(arrays.of_memory(view, "label")))
-            spool.add(
-                torch.full(
-                    (count - before, *view.shape[1:]),
-                    torch.nan if view.dtype.is_floating_point else -1,
-                )
-            )
+            spool.add(torch.full((count - before, *view.shape[1:]), none))
             table = spool.finish()
+        elif key in SPLITS and view.dtype == torch.bool and count > before:
+            table = dataset.node_ids(arrays.of_memory(view, key), before, repr(key), shop)
         elif (is_of_nodes and count > before) or (
             not is_of_nodes and key not in SPLITS and len(view) == edges
         ):

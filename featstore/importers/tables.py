@@ -8,7 +8,7 @@ import torch
 from featstore.columns import applying, fitting, roles, values
 from featstore.columns.frames import Chunk, Frame
 from featstore.graph import raw_ids
-from featstore.importers import dataset, targets
+from featstore.importers import dataset, refresh, targets
 from featstore.importers.arrays import Array
 from featstore.importers.edges import Edges
 from featstore.importers.nodes import Faults, Nodes, Pieces, repeats
@@ -27,7 +27,11 @@ class Tables:
     def put(self, name: str, array: Array, of_edges: bool = False) -> None:
         self._check_new(name)
         self.of_edges = [own for own in self.of_edges if own != name] + [name] * of_edges
-        self._store._put(name, dataset.table(array, name, self._options.storage, self._shop))
+        if name == "label":
+            table = targets.table(array, self._nodes, self._shop)
+        else:
+            table = dataset.table(array, name, self._options.storage, self._shop)
+        self._store._put(name, table)
 
     def _check_new(self, name: str) -> None:
         if name in self._store:
@@ -44,41 +48,67 @@ class Tables:
             and name in nodes.old.transforms._outputs()
         ):
             raise ValueError(f"the old {name!r} was made from columns, so give them as --nodes")
-        # The name decides where there are as many edges as nodes.
-        alike = edges is not None and edges.pairs.shape[1] == nodes.listed
-        how, is_of_edges = "", alike and name.startswith("edge")
+        how = ""
         with shop.step(name):
             if name in dataset.SPLITS:
                 spool = shop.spool(repr(name), torch.int64).extend(self._ids(name, given))
                 self._store._put(name, spool.finish())
+            elif self._is_of_edges(name, given, edges):
+                self.put(name, self._for_edges(name, given, edges), of_edges=True)
             elif isinstance(given, Frame):
                 column = self._column_of_ids(name, given)
                 self._join(name, given, column)
                 how = f", by the ids in its column {column!r}" if column else ", row by row"
-            elif len(given) == nodes.listed and nodes.index is not None and not is_of_edges:
-                pieces = nodes.in_order(shop.slices(given), with_duplicates=True)
-                dtype, none = (
-                    targets.with_none(given.dtype) if name == "label" else (given.dtype, None)
-                )
-                self.put(name, nodes.place(name, dtype, given.shape[1:], pieces, none))
             else:
-                self._check_length(name, given, None if name in ("feat", "label") else edges)
-                self.put(name, given, is_of_edges or len(given) != nodes.listed)
+                self.put(name, self._for_nodes(name, given))
         shop.read.append(f"{name!r} from {given.name}{how}")
         shop.left_out += given.notes if isinstance(given, Frame) else []
 
-    def _check_length(self, name: str, array: Array, edges: Edges | None) -> None:
-        listed, count = self._nodes.listed, edges and edges.pairs.shape[1] + edges.dropped
-        if len(array) == listed:
-            return
-        if len(array) != count:
+    def _is_of_edges(self, name: str, given: Array | Frame, edges: Edges | None) -> bool:
+        """An old table stays what it was. For others the length decides, and then the name."""
+        nodes, old = self._nodes, self._nodes.old
+        if name in ("feat", "label"):
+            return False
+        if old is not None and name in old:
+            if name in self.of_edges or len(old[name]) == refresh.edges_in(old) != nodes.old_count:
+                return True
+            if len(old[name]) == nodes.old_count != refresh.edges_in(old):
+                return False
+        if edges is None or isinstance(given, Frame):
+            return False
+        if len(given) == nodes.listed:
+            return len(given) == edges.pairs.shape[1] and name.startswith("edge")
+        if len(given) != (count := edges.pairs.shape[1] + edges.dropped):
+            self._check_length(name, given, f", and there are {count:,} edges")
+        return True
+
+    def _for_edges(self, name: str, given: Array | Frame, edges: Edges | None) -> Array:
+        count = edges.pairs.shape[1] + edges.dropped if edges else refresh.edges_in(self._nodes.old)
+        if isinstance(given, Frame) or len(given) != count:
+            raise ValueError(
+                f"the old {name!r} belongs to edges, so {given.name} must be an array with a row "
+                f"for each of the {count:,}"
+            )
+        if edges and edges.dropped:
+            raise ValueError(f"{given.name} has rows for dropped edges; use --edge-features")
+        return given
+
+    def _for_nodes(self, name: str, given: Array) -> Array:
+        nodes, shop = self._nodes, self._shop
+        self._check_length(name, given)
+        if nodes.index is None:
+            return given
+        if name == "label":
+            return targets.placed(given, nodes, shop)
+        pieces = nodes.in_order(shop.slices(given), with_duplicates=True)
+        return nodes.place(name, given.dtype, given.shape[1:], pieces)
+
+    def _check_length(self, name: str, array: Array, also: str = "") -> None:
+        if len(array) != (listed := self._nodes.listed):
             nodes = f"{listed:,} nodes are listed" if listed else "no list gives the nodes an order"
-            also = "" if count is None else f", and there are {count:,} edges"
             raise ValueError(
                 f"{array.name} has {len(array):,} rows for {name!r}, but {nodes}{also}"
             )
-        if edges and edges.dropped:
-            raise ValueError(f"{array.name} has rows for dropped edges; use --edge-features")
 
     def _unknown(self, name: str) -> Faults:
         words = f"row of {name!r} names an unknown node", f"rows of {name!r} name unknown nodes"
@@ -100,7 +130,7 @@ class Tables:
         elif given.shape[1:] not in ((), (1,)):
             raise ValueError(f"{given.name} must be ids or a mask, and has the shape {given.shape}")
         elif given.dtype in (torch.bool, torch.uint8):
-            self._check_length(name, given, None)
+            self._check_length(name, given)
             yield from targets.masked(name, given, nodes, self._shop)
             return
         else:

@@ -1,6 +1,7 @@
 """Labels and splits that follow a list of nodes."""
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,9 +18,12 @@ from featstore.importers import arrays, dataset
 from featstore.importers.nodes import Nodes, Pieces
 from featstore.importers.workshop import Workshop
 from featstore.store.feature_store import FeatureStore
+from featstore.tensor.table import Table
 
 _MOST_CLASSES = 1_000_000
-_ROLES = {"train": 1, "training": 1, "val": 2, "valid": 2, "validation": 2, "dev": 2, "test": 3}
+_NUMBER = re.compile(r"[-+]?[0-9.]+")
+_BITS = 1, 2, 4  # of the splits, which may overlap in the old store
+_ROLES = {"train": 1, "training": 1, "val": 2, "valid": 2, "validation": 2, "dev": 2, "test": 4}
 _ROLES |= dict.fromkeys(spelling.MISSING, 0)
 
 
@@ -38,9 +42,15 @@ class Labels:
             width = values.width_of(first, column)
             self._tail = (width,) * (width > 1)
             return
-        if nodes.old is not None and "label" in nodes.old and not known:
+        if not known and _has_old_labels(nodes, shop):
             raise ValueError(
                 f"{frame.name}: column {column!r} has text, and old labels are numbers"
+            )
+        has_numbers = first is not None and values.has_numbers(first, column)
+        if has_numbers and not any(map(_NUMBER.fullmatch, known)):
+            raise ValueError(
+                f"{frame.name}: column {column!r} has numbers, and old labels are names such as "
+                f"{known[0]!r}"
             )
         found = values.category_index([])
         for chunk in frame.chunks([column]):
@@ -60,15 +70,53 @@ class Labels:
     def put(self, pieces: Pieces, joined: bool) -> None:
         shop, label = self._shop, repr("label")
         array = self._nodes.place("label", torch.float64, self._tail, pieces, np.nan, joined)
-        table = dataset.labels(array, label, shop)
-        if table.dtype == torch.float64:  # targets for regression
-            table = shop.spool(label, torch.float32, self._tail).extend(shop.slices(array)).finish()
-        self._store._put("label", table)
+        made = table(array, self._nodes, shop)
+        if made.dtype == torch.float64 != _old_type(self._nodes):  # targets for regression
+            made = shop.spool(label, torch.float32, self._tail).extend(shop.slices(array)).finish()
+        self._store._put("label", made)
         none = sum(int(part.isnan().sum() + (part == -1).sum()) for part in shop.slices(array))
         without = f", with none for {none:,} nodes" * bool(
-            none and table.dtype == torch.int64 and not self._tail
+            none and made.dtype == torch.int64 and not self._tail
         )
         shop.read.append(f"{label} from the column {self._column!r}{without}")
+
+
+def table(array: arrays.Array, nodes: Nodes, shop: Workshop) -> Table:
+    """Old targets for regression stay so, even if all are now whole numbers."""
+    return dataset.labels(array, repr("label"), shop, _old_type(nodes).is_floating_point)
+
+
+def _old_type(nodes: Nodes) -> torch.dtype:
+    old = None if nodes.old is None else nodes.old.get("label")
+    return torch.int64 if old is None else old.dtype
+
+
+def _has_old_labels(nodes: Nodes, shop: Workshop) -> bool:
+    if nodes.old is None or "label" not in nodes.old:
+        return False
+    parts = shop.slices(arrays.of_memory(nodes.old["label"], "label"))
+    return _old_type(nodes) != torch.int64 or any(bool((part != -1).any()) for part in parts)
+
+
+def placed(array: arrays.Array, nodes: Nodes, shop: Workshop) -> arrays.Array:
+    """Labels that follow the list, in the rows of their nodes."""
+    if nodes.old is not None and nodes.old.class_names:
+        _check_classes(array, len(nodes.old.class_names), shop)
+    dtype, none = with_none(array.dtype)
+    if dtype == torch.int64:
+        dtype, none = with_none(_old_type(nodes))
+    pieces = nodes.in_order(shop.slices(array), with_duplicates=True)
+    return nodes.place("label", dtype, array.shape[1:], pieces, none)
+
+
+def _check_classes(array: arrays.Array, count: int, shop: Workshop) -> None:
+    for part in shop.slices(array):
+        own = part.double().nan_to_num(-1)
+        if (wrong := (own != own.round()) | (own < -1) | (own >= count)).any():
+            raise ValueError(
+                f"{array.name} has the label {own[wrong][0]:g}, and the old store's {count:,} "
+                "named classes are numbered from 0. Give new classes by name, in a column."
+            )
 
 
 def with_none(dtype: torch.dtype) -> tuple[torch.dtype, float]:
@@ -93,11 +141,11 @@ def read_split(
                 )
             yield numbers[found]
 
-    for role, name in enumerate(dataset.SPLITS, 1):
-        roles[_old_members(name, nodes, shop)] = role
+    for role, name in zip(_BITS, dataset.SPLITS, strict=True):
+        roles[old_members(name, nodes.old, shop)] |= role
     for rows, piece in nodes.in_order(pieces()):
         roles[rows] = piece
-    for role, name in enumerate(dataset.SPLITS, 1):
+    for role, name in zip(_BITS, dataset.SPLITS, strict=True):
         ids = _rows_with(role, roles, shop)
         store._put(name, shop.spool(repr(name), torch.int64).extend(ids).finish())
     shop.read.append(f"the split from the column {column!r}")
@@ -106,19 +154,19 @@ def read_split(
 def masked(name: str, mask: arrays.Array, nodes: Nodes, shop: Workshop) -> Iterator[Any]:
     """The rows of a split. The mask speaks for the listed nodes, and the old store for others."""
     members = shop.zeros(nodes.count or 0)
-    members[_old_members(name, nodes, shop)] = 1
+    members[old_members(name, nodes.old, shop)] = 1
     for rows, piece in nodes.in_order(shop.slices(mask), with_duplicates=True):
         members[rows] = piece.numpy().reshape(-1) > 0
     return _rows_with(1, members, shop)
 
 
-def _old_members(name: str, nodes: Nodes, shop: Workshop) -> Any:
-    if nodes.old is None or name not in nodes.old:
+def old_members(name: str, old: FeatureStore | None, shop: Workshop) -> Any:
+    if old is None or name not in old:
         return []
-    ids = dataset.node_ids(arrays.of_memory(nodes.old[name], name), nodes.old_count, name, shop)
+    ids = dataset.node_ids(arrays.of_memory(old[name], name), len(old.ids), name, shop)
     return arrays.of_table(ids).whole()
 
 
-def _rows_with(value: int, marks: Any, shop: Workshop) -> Iterator[Any]:
+def _rows_with(bit: int, marks: Any, shop: Workshop) -> Iterator[Any]:
     for start in range(0, len(marks), shop.chunk_bytes):
-        yield start + np.flatnonzero(marks[start : start + shop.chunk_bytes] == value)
+        yield start + np.flatnonzero(marks[start : start + shop.chunk_bytes] & bit)

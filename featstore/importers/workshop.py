@@ -34,6 +34,7 @@ class Workshop:
         self.reading = replace(reading, chunk_bytes=self.chunk_bytes, advance=self.advance)
         self.read: list[str] = []
         self.left_out: list[str] = []
+        self.picked: set[str] = set()  # arrays that one use of a file leaves out, and another reads
         self._bar: Any = None
 
     @contextlib.contextmanager

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -253,3 +255,15 @@ def test_an_option_of_the_wrong_type_is_named_at_once(bring, tmp_path, option):
     with pytest.raises(TypeError, match=f"^{next(iter(option))} must be"):
         bring(nodes=NODES, edges=EDGES, **option)
     assert not (tmp_path / "out.fs").exists()
+
+
+def test_only_unread_arrays_of_a_file_are_left_out(bring, tmp_path, capsys):
+    np.savez(path := tmp_path / "more.npz", y=[0, 1], mask=[True, False], spare=[1, 2])
+    bring(nodes=np.eye(2), tables={"label": f"{path}:y", "train_ids": f"{path}:mask"})
+    left_out = capsys.readouterr().out.partition("Left out:")[2]
+    assert re.findall(r"more\.npz:(\w+)", left_out) == ["spare"]
+
+
+def test_an_array_of_ids_is_no_list_of_paths(bring):
+    store = bring(nodes={"id": ["a", "."]}, tables={"train_ids": np.array(["."])})
+    assert store["train_ids"][:].tolist() == [1]

@@ -2,6 +2,7 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
 
 import featstore as fs
 from tests.importers.test_lists import EDGES, NODES, OPTIONS
@@ -138,3 +139,114 @@ def test_the_imported_version_1_store_is_refreshed_by_its_options(refresh, tmp_p
         "test_ids": [1],
     }
     assert edges_of(store.graph) == [[0, 2], [2, 0]]
+
+
+def test_a_column_does_not_replace_features_from_a_table(bring, refresh, capsys):
+    old = bring(nodes={"id": ["a", "b"], "label": [0, 1]}, tables={"feat": np.eye(2)})
+    nodes = {"id": ["a", "b"], "label": [1, 1], "year": [2020, 2021]}
+    for options in ({}, {"label": False}):
+        assert_same(refresh(nodes=nodes, **options)["feat"][:], old["feat"][:])
+        assert "the column 'year'" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="give it as --table feat=FILE"):
+        refresh(nodes=nodes, features=["year"])
+
+
+def test_skipped_labels_do_not_become_features(bring, refresh):
+    bring(nodes={"id": ["a"], "label": [1]})
+    store = refresh(nodes={"id": ["a"], "label": [0], "x": [7]}, label=False)
+    assert store["feat"][:].tolist() == [[7]] and store["label"][:].tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    "first", [{"nodes": OLD | {"target": [0, 1]}}, {"nodes": OLD, "tables": {"label": [0, 1]}}]
+)
+def test_a_new_column_does_not_pass_for_the_labels(bring, refresh, first):
+    bring(**first)
+    assert refresh(nodes=first["nodes"] | {"y": [59.9, 10.7]})["label"][:].tolist() == [0, 1]
+
+
+def test_columns_that_were_found_by_default_are_missed(bring, refresh):
+    bring(nodes=OLD | {"label": [0, 1], "split": ["train", "test"]})
+    with pytest.raises(ValueError, match=r"no column 'label' .* pass --no-label"):
+        refresh(nodes=NEW)
+    with pytest.raises(ValueError, match=r"no column 'split' .* pass --no-split"):
+        refresh(nodes=NEW, label=False)
+    store = refresh(nodes=NEW, tables={"label": [5], "train_ids": [True]})
+    assert store["label"][:].tolist() == [0, 1, 5] and store["train_ids"][:].tolist() == [0, 2]
+
+
+def test_a_table_stays_with_its_nodes_or_edges(bring, refresh):
+    edges = {"src": ["a", "b", "a"], "dst": ["b", "a", "a"]}
+    bring(nodes=OLD, edges=edges, tables={"emb": [1, 2], "w": [1, 2, 3]})
+    with pytest.raises(ValueError, match="3 rows for 'emb', but 2 nodes"):
+        refresh(edges=edges, tables={"emb": [4, 5, 6], "w": [1, 2, 3]})
+    for given in ([4, 5], {"id": ["a"], "w": [4]}):
+        with pytest.raises(ValueError, match=r"'w' belongs to edges, .* each of the 3"):
+            refresh(tables={"w": given})
+    assert refresh(tables={"w": [4, 5, 6]})["w"][:].tolist() == [4, 5, 6]
+    nodes = {"id": ["c", "b", "a"], "x": [3, 2, 1]}
+    store = refresh(nodes=nodes, edges=edges, tables={"emb": [7, 8, 9], "w": [7, 8, 9]})
+    assert store["emb"][:].tolist() == [9, 8, 7] and store["w"][:].tolist() == [7, 8, 9]
+    with pytest.raises(ValueError, match="'w' has no rows for the new edges"):
+        refresh(edges={"src": ["c"], "dst": ["a"]})
+
+
+def test_a_given_split_must_not_overlap_a_linked_one(bring, refresh):
+    bring(nodes=OLD, tables={"train_ids": [True, False], "test_ids": [False, True]})
+    with pytest.raises(ValueError, match="1 of the nodes of the old 'test_ids', first 'b'"):
+        refresh(tables={"train_ids": [True, True]})
+    refresh(tables={"train_ids": [True, True], "test_ids": [False, True]})
+    store = refresh(nodes=NEW | {"split": ["test"]})
+    assert store["train_ids"][:].tolist() == [0, 1] and store["test_ids"][:].tolist() == [1, 2]
+
+
+@pytest.mark.parametrize("dtype", [bool, np.uint8, np.uint16])
+def test_saved_labels_and_masks_are_extended(bring, refresh, tmp_path, dtype):
+    store = bring(nodes=OLD)
+    store["label"], store["train_ids"] = np.array([0, 1], dtype), np.array([False, True])
+    store.save(tmp_path / "out.fs")
+    store = refresh(nodes=NEW)
+    assert store["label"][:].tolist() == [0, 1, -1] and store["train_ids"][:].tolist() == [1]
+
+
+@pytest.mark.parametrize("storage", [None, "float16"])
+@pytest.mark.parametrize("dtype", [np.int64, np.float64, np.uint16])
+def test_floats_keep_their_type_and_shape(bring, refresh, dtype, storage):
+    old = np.array([[0.5], [2]], np.float32)
+    bring(nodes={"id": ["a", "b"]}, tables={"feat": old}, storage=storage)
+    store = refresh(nodes={"id": ["c"]}, tables={"feat": np.array([5], dtype)})
+    assert_same(store["feat"][:], torch.tensor([[0.5], [2], [5]]))
+
+
+def test_values_that_an_old_type_cannot_take_are_refused(bring, refresh):
+    bring(nodes=OLD, tables={"f": np.ones(2, np.float16), "u": np.ones(2, np.uint32)})
+    with pytest.raises(ValueError, match=r"'f' is torch.float16, which cannot hold the size 70000"):
+        refresh(tables={"f": np.array([1, -7e4])})
+    with pytest.raises(ValueError, match=r"'u' is torch.uint32, so give it as that"):
+        refresh(tables={"u": np.array([1, 2])})
+
+
+@pytest.mark.parametrize(
+    "new", [{"nodes": {"id": ["a"], "x": [1], "label": [2]}}, {"tables": {"label": [2, -1]}}]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_targets_for_regression_stay_floats(bring, refresh, new, dtype):
+    bring(nodes=OLD, tables={"label": torch.tensor([0.5, -1], dtype=dtype)})
+    assert_same(refresh(**new)["label"][:], torch.tensor([2, -1], dtype=dtype))
+
+
+def test_numbers_must_fit_the_named_classes(bring, refresh):
+    bring(nodes=OLD | {"label": [None, None]})
+    assert refresh(nodes=OLD | {"label": ["cat", "dog"]}).class_names == ["cat", "dog"]
+    for label in (2, -2, 0.5):
+        with pytest.raises(ValueError, match=f"has the label {label}, and the old store's 2 named"):
+            refresh(nodes=NEW, tables={"label": [label]})
+    with pytest.raises(ValueError, match="has numbers, and old labels are names such as 'cat'"):
+        refresh(nodes=NEW | {"label": [1]})
+    assert refresh(nodes=NEW, tables={"label": [1]})["label"][:].tolist() == [0, 1, 1]
+
+
+def test_a_missing_store_is_named(refresh, tmp_path):
+    with pytest.raises(FileNotFoundError, match="--like needs a store to refresh, and there is no"):
+        refresh(nodes=OLD)
+    assert not (tmp_path / "out.fs").exists()
