@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.integrations.dgl import pinned
 from tests.support import assert_same
 
 IDS, X = torch.tensor([5, 3, 9, 1]), torch.arange(40.0).view(10, 4)
@@ -55,9 +54,10 @@ def test_negated_edges_seeds_and_scores():
     assert_same(u[IDS], X[IDS])
 
 
-@pytest.mark.parametrize(
-    ("lazy", "values"), [(negated, X), (conjugated, torch.complex(X, X)), (zeros, 0 * X)]
-)
+LAZY = [(negated, X), (conjugated, torch.complex(X, X)), (zeros, 0 * X)]
+
+
+@pytest.mark.parametrize(("lazy", "values"), LAZY)
 def test_lazy_values(device, tmp_path, lazy, values):
     u = fs.FeatureStore().empty("x", values.shape, values.dtype)
     for key in (slice(None), torch.arange(10, device=device)):
@@ -68,6 +68,13 @@ def test_lazy_values(device, tmp_path, lazy, values):
     assert_same(fs.open(tmp_path / "a.fs")["feat"][:], values)
     with pytest.raises(ValueError, match="out must be a plain"):
         u.to(device).gather(range(10), out=lazy(values.to(device)))
+
+
+@pytest.mark.parametrize(("lazy", "values"), LAZY)
+def test_dgl_functions_refuse_lazy_tables(lazy, values):
+    pytest.importorskip("dgl")
+    from featstore.integrations.dgl import pinned
+
     with pytest.raises(ValueError, match="is a lazy view"):
         pinned.gather_pinned_tensor_rows(lazy(values), IDS)
 
