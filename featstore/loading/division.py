@@ -7,6 +7,8 @@ MOST_BATCHES = 32  # in a window; rows of one line need so many to fill the link
 _ENOUGH_BATCHES = 16  # for wider rows
 _LEAST_BATCHES = 4  # that topology and whole tables leave room for
 _WINDOW_SHARE = 0.45  # at most, of what they leave, where a cache competes for it
+_SPARSE_SHARE = 0.6  # likewise, for narrow rows of a large table, until there are enough batches
+_LARGE = 1 << 30  # bytes of a table, above which address translation slows scattered rows
 _MISSED = 0.6  # a guess at the share of rows that a partial cache lacks
 _LINE = 128  # bytes
 _LEAST_CACHE = 8192  # bytes beside its index
@@ -62,7 +64,7 @@ def divide(
         else:
             partial[key] = need
     ranked = {key: need for key, need in partial.items() if need.ranked and need.traffic}
-    most = int(left * _WINDOW_SHARE) if ranked else left
+    most = _share(left, partial, sample_bytes) if ranked else left
     samples, rows = _window(most, partial, sample_bytes, smallest)
     left -= samples + rows
     for key, need in ranked.items():
@@ -77,13 +79,27 @@ def _density(need: Need) -> float:
     return need.traffic * max(1, _LINE / max(1, need.row_bytes)) / (need.nbytes + 1)
 
 
+def _batch_bytes(tables: Mapping[Any, Need], sample_bytes: int) -> float:
+    """What each batch of a window takes."""
+    missed = sum(need.traffic * (_MISSED if need.ranked else 1) for need in tables.values())
+    return max(1, sample_bytes + 2 * missed)
+
+
+def _share(left: int, tables: Mapping[Any, Need], sample_bytes: int) -> int:
+    """The most that the window may take from the caches."""
+    busiest, usual = max(tables.values(), key=lambda need: need.traffic), left * _WINDOW_SHARE
+    if busiest.row_bytes > 2 * _LINE or busiest.nbytes <= _LARGE:
+        return int(usual)
+    wanted = _ENOUGH_BATCHES * _batch_bytes(tables, sample_bytes)
+    return int(min(max(wanted, usual), left * _SPARSE_SHARE))
+
+
 def _window(
     most: int, tables: Mapping[Any, Need], sample_bytes: int, smallest: float
 ) -> tuple[int, int]:
-    missed = sum(need.traffic * (_MISSED if need.ranked else 1) for need in tables.values())
     busiest = max(tables.values(), key=lambda need: need.traffic, default=None)
     widest = MOST_BATCHES if busiest and busiest.row_bytes < 2 * _LINE else _ENOUGH_BATCHES
-    batches = min(widest, most / max(1, sample_bytes + 2 * missed))
+    batches = min(widest, most / _batch_bytes(tables, sample_bytes))
     samples = min(most, int(max(1, batches) * sample_bytes))
     if batches < smallest:
         return samples, 0

@@ -51,6 +51,20 @@ def test_only_narrow_rows_get_a_wider_window():
         assert divide(40 * GB, [], tables, 30_000_000).samples == batches * 30_000_000
 
 
+@pytest.mark.parametrize(
+    ("rows", "row_bytes", "budget", "share"),
+    [
+        (111_000_000, 256, 3 * GB, 0.6),
+        (111_000_000, 512, 3 * GB, 0.45),
+        (111_000_000, 128, 6 * GB, 0.45),  # enough batches fit as it is
+        (4_000_000, 256, GB // 2, 0.45),
+    ],
+)
+def test_narrow_rows_of_a_large_table_may_take_more_from_the_cache(rows, row_bytes, budget, share):
+    parts = divide(budget, [], {"feat": need(rows, row_bytes, 400_000)}, 40_000_000)
+    assert parts.samples + parts.rows == pytest.approx(share * budget)
+
+
 def test_a_loader_of_large_batches_leaves_a_small_one_its_window():
     tables = {"feat": need(111_000_000, 512, 4_300_000)}
     alone, beside = (divide(10 * GB, [7 * GB], tables, 300_000_000, share) for share in (1, 0.1))
