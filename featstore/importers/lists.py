@@ -119,16 +119,20 @@ class Importer:
                 return None
             raise ValueError(f"{error}. To keep the old ones, pass --no-{option}.") from None
 
-    def _fit(self, frame: Frame, taken: Collection[str | None]) -> Transforms:
+    def _fit(
+        self, frame: Frame, taken: Collection[str | None], tables: Collection[str]
+    ) -> Transforms:
         old, wishes, shop = self._old, self._options.wishes, self._shop
         if old is not None:
             recipe = old._extras.recipe or {}
             taken = {*taken, *(canonical(recipe[own]) for own in _PURPOSES if recipe.get(own))}
+            taken = {*taken, *(roles.LABELS if "label" in old else ())}
         from_table = old is not None and "feat" in old
         if from_table and wishes.features is None:
             wishes = wishes._replace(features=[])
         fitted = fitting.fit(frame, wishes, taken, shop.draft.allocate, shop.zeros)
-        if from_table and "feat" in fitted._outputs():
+        awaited = () if "feat" in tables else self._tables.columns.get("feat", ())
+        if from_table and (frame.first_of(awaited) or "feat" in fitted._outputs()):
             raise ValueError(
                 "the old 'feat' was not made from the columns of --nodes, so give it as "
                 "--table feat=FILE"
@@ -149,6 +153,8 @@ class Importer:
         split = self._target(listed, "split", {"split"} - named, any(n in tables for n in SPLITS))
         if fitted is not None and label in fitted._inputs():
             raise ValueError(f"the old features are made from {label!r}, so it cannot be the label")
+        if label in named and self._given.label is None:
+            raise ValueError(f"the old labels are made from {label!r}, so it cannot be a feature")
         frame = self._number(listed, {label, split, *named})
         with shop.step("labels"):
             if label:
@@ -159,7 +165,7 @@ class Importer:
         taken = {nodes.column, label, split}
         with shop.step("features"):
             if fitted is None:
-                fitted = self._fit(frame, taken)
+                fitted = self._fit(frame, taken, tables)
             for name, empty in fitted._outputs().items():
                 pieces = nodes.in_order(made[name] for _, made in applying.pieces(fitted, frame))
                 dtype = torch.from_numpy(empty).dtype

@@ -46,8 +46,12 @@ class Labels:
             raise ValueError(
                 f"{frame.name}: column {column!r} has text, and old labels are numbers"
             )
-        has_numbers = first is not None and values.has_numbers(first, column)
-        if has_numbers and not any(map(_NUMBER.fullmatch, known)):
+        if (
+            first is not None
+            and values.has_numbers(first, column)
+            and values.categories(first, column).null_count < len(first.table)
+            and not any(map(_NUMBER.fullmatch, known))
+        ):
             raise ValueError(
                 f"{frame.name}: column {column!r} has numbers, and old labels are names such as "
                 f"{known[0]!r}"
@@ -103,8 +107,9 @@ def placed(array: arrays.Array, nodes: Nodes, shop: Workshop) -> arrays.Array:
     if nodes.old is not None and nodes.old.class_names:
         _check_classes(array, len(nodes.old.class_names), shop)
     dtype, none = with_none(array.dtype)
-    if dtype == torch.int64:
-        dtype, none = with_none(_old_type(nodes))
+    if dtype == torch.int64 and (old := _old_type(nodes)).is_floating_point:
+        exact = all(torch.equal(own.to(old).long(), own.long()) for own in shop.slices(array))
+        dtype, none = with_none(old if exact else torch.float64)
     pieces = nodes.in_order(shop.slices(array), with_duplicates=True)
     return nodes.place("label", dtype, array.shape[1:], pieces, none)
 

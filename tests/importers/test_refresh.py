@@ -151,6 +151,25 @@ def test_a_column_does_not_replace_features_from_a_table(bring, refresh, capsys)
         refresh(nodes=nodes, features=["year"])
 
 
+def test_the_columns_of_a_table_of_features_are_not_passed_over(bring, refresh):
+    bring(tables={"feat": OLD})
+    nodes = OLD | {"x": [7, 8]}
+    with pytest.raises(ValueError, match="give it as --table feat=FILE"):
+        refresh(nodes=nodes)
+    assert refresh(nodes=nodes, tables={"feat": nodes})["feat"][:].tolist() == [[7], [8]]
+
+
+def test_labels_from_a_table_do_not_return_as_features(bring, refresh):
+    bring(tables={"label": {"id": ["a", "b"], "target": [0, 1]}})
+    assert refresh(nodes=OLD | {"target": [1, 1]})["feat"][:].tolist() == [[1], [2]]
+
+
+def test_the_old_labels_column_is_refused_as_a_feature(bring, refresh):
+    bring(nodes={"id": ["a", "b"], "y": [0, 1]})
+    with pytest.raises(ValueError, match="old labels are made from 'y'"):
+        refresh(nodes=OLD | {"y": [0, 1]}, features=["x", "y"])
+
+
 def test_skipped_labels_do_not_become_features(bring, refresh):
     bring(nodes={"id": ["a"], "label": [1]})
     store = refresh(nodes={"id": ["a"], "label": [0], "x": [7]}, label=False)
@@ -243,7 +262,13 @@ def test_numbers_must_fit_the_named_classes(bring, refresh):
             refresh(nodes=NEW, tables={"label": [label]})
     with pytest.raises(ValueError, match="has numbers, and old labels are names such as 'cat'"):
         refresh(nodes=NEW | {"label": [1]})
+    assert refresh(nodes=NEW | {"label": [np.nan]})["label"][:].tolist() == [0, 1, -1]
     assert refresh(nodes=NEW, tables={"label": [1]})["label"][:].tolist() == [0, 1, 1]
+
+
+def test_integers_are_not_rounded_to_the_old_labels_type(bring, refresh):
+    bring(nodes=OLD, tables={"label": np.array([0.5, 1], np.float16)})
+    assert refresh(nodes=NEW, tables={"label": [2049]})["label"][:].tolist() == [0.5, 1, 2049]
 
 
 def test_a_missing_store_is_named(refresh, tmp_path):
