@@ -73,7 +73,7 @@ def test_a_refresh_does_not_hide_damage(tmp_path, label):
     fs.import_data(nodes={"id": [5, 6], "x": [1, 2], "label": [0, 1]}, **options)
     overwrite(files_of(tmp_path)[label], b"\x01")
     with pytest.raises(ValueError, match=f"{label} is damaged: .* the checksum"):
-        fs.import_data(nodes={"id": [7], "x": [3]}, like=tmp_path, **options)
+        fs.import_data(nodes={"id": [7], "x": [3]}, label=False, like=tmp_path, **options)
 
 
 def test_a_pickled_graph_is_checked_and_a_handle_is_not_checked_again():
