@@ -170,8 +170,8 @@ def table(array: Array, key: Key, storage: str | None, shop: Workshop) -> Table:
 
 def labels(array: Array, label: str, shop: Workshop, are_targets: bool = False) -> Table:
     """Classes become int64, with -1 for NaN. Other numbers are targets, and stay as they are."""
-    are_classes = not (array.dtype.is_complex or (are_targets and array.dtype.is_floating_point))
-    if are_classes and array.dtype.is_floating_point:
+    are_classes = not (array.dtype.is_complex or array.dtype.is_floating_point)
+    if array.dtype.is_floating_point and not are_targets:
         parts = (part.double().nan_to_num(-1, 0.5, 0.5) for part in shop.slices(array))
         are_classes = all(bool(((own == own.round()) & (own.abs() < 2**53)).all()) for own in parts)
     dtype, tail = torch.int64 if are_classes else array.dtype, array.shape[1:]

@@ -68,6 +68,11 @@ class Edges(NamedTuple):
     features: Array | None
     dropped: int
 
+    @property
+    def listed(self) -> int:
+        """The rows of the list, with those that were dropped."""
+        return int(self.pairs.shape[1]) + self.dropped
+
 
 def read(pieces: Iterator[Piece], nodes: Nodes, drops: bool, shop: Workshop) -> Edges:
     """Without a list of nodes, each id that an edge names is one."""

@@ -25,7 +25,7 @@ _PURPOSES = {"label": "labels", "split": "the split"}
 class Importer:
     def __init__(self, shop: Workshop, options: Options, old: FeatureStore | None) -> None:
         self._shop, self._old, self._given = shop, old, options
-        self._options = replace(options) if old is None else options.following(old._extras.recipe)
+        self._options = options if old is None else options.following(old._extras.recipe)
         self._store, self._nodes = FeatureStore(), Nodes(shop, old)
         self._tables = Tables(self._store, self._nodes, self._options, shop)
 
@@ -103,18 +103,16 @@ class Importer:
         self, listed: Frame, option: str, usual: Collection[str], has_table: bool
     ) -> str | None:
         """The column of labels or of the split. A later refresh will look for the same one."""
-        name, purpose = getattr(self._options, option), _PURPOSES[option]
-        if name is None:
+        if (name := getattr(self._options, option)) is None:
             found = listed.first_of(list(usual))
-            setattr(self._options, option, found)
+            changes: dict[str, Any] = {option: found}
+            self._options = replace(self._options, **changes)
             return found
-        if not name:
-            return None
-        if getattr(self._given, option) is not None:
-            return listed.find(name, purpose)
         try:
-            return listed.find(name, purpose)
+            return listed.find(name, _PURPOSES[option]) if name else None
         except ValueError as error:
+            if getattr(self._given, option) is not None:
+                raise
             if has_table:
                 return None
             raise ValueError(f"{error}. To keep the old ones, pass --no-{option}.") from None

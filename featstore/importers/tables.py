@@ -78,12 +78,12 @@ class Tables:
             return False
         if len(given) == nodes.listed:
             return len(given) == edges.pairs.shape[1] and name.startswith("edge")
-        if len(given) != (count := edges.pairs.shape[1] + edges.dropped):
-            self._check_length(name, given, f", and there are {count:,} edges")
+        if len(given) != edges.listed:
+            self._check_length(name, given, f", and there are {edges.listed:,} edges")
         return True
 
     def _for_edges(self, name: str, given: Array | Frame, edges: Edges | None) -> Array:
-        count = edges.pairs.shape[1] + edges.dropped if edges else refresh.edges_in(self._nodes.old)
+        count = edges.listed if edges else refresh.edges_in(self._nodes.old)
         if isinstance(given, Frame) or len(given) != count:
             raise ValueError(
                 f"the old {name!r} belongs to edges, so {given.name} must be an array with a row "

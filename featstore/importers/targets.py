@@ -38,7 +38,8 @@ class Labels:
         self._tail: tuple[int, ...] = ()
         known = [] if nodes.old is None else list(nodes.old.class_names or ())
         first = values.first_values(frame, column)
-        if not known and (first is None or values.has_numbers(first, column)):
+        has_numbers = first is not None and values.has_numbers(first, column)
+        if not known and (first is None or has_numbers):
             width = values.width_of(first, column)
             self._tail = (width,) * (width > 1)
             return
@@ -48,7 +49,7 @@ class Labels:
             )
         if (
             first is not None
-            and values.has_numbers(first, column)
+            and has_numbers
             and values.categories(first, column).null_count < len(first.table)
             and not any(map(_NUMBER.fullmatch, known))
         ):
