@@ -52,8 +52,9 @@ def first_values(frame: Frame, name: str) -> Chunk | None:
         array = chunk.column(name)
         if is_text(array):
             array = _words(pc.utf8_trim_whitespace(array))
-        if array.null_count < len(array):
-            present = _mask(array.is_valid())
+        is_float = pa.types.is_floating(array.type)
+        present = ~np.isnan(_floats(array)) if is_float else _mask(array.is_valid())
+        if present.any():
             return chunk._replace(table=chunk.table.select([name])).only(
                 present & (present.cumsum() <= 1000)
             )

@@ -124,16 +124,18 @@ class Importer:
         if old is not None:
             recipe = old._extras.recipe or {}
             taken = {*taken, *(canonical(recipe[own]) for own in _PURPOSES if recipe.get(own))}
-            taken = {*taken, *(roles.LABELS if "label" in old else ())}
-        from_table = old is not None and "feat" in old
+            if "label" in old and not recipe.get("label"):  # any of these may hold the old labels
+                taken = {*taken, *roles.LABELS}
+        from_table, passed_over = old is not None and "feat" in old, None
         if from_table and wishes.features is None:
             wishes = wishes._replace(features=[])
+            if "feat" not in tables:
+                passed_over = frame.first_of(self._tables.columns.get("feat", ()))
         fitted = fitting.fit(frame, wishes, taken, shop.draft.allocate, shop.zeros)
-        awaited = () if "feat" in tables else self._tables.columns.get("feat", ())
-        if from_table and (frame.first_of(awaited) or "feat" in fitted._outputs()):
+        if from_table and (passed_over or "feat" in fitted._outputs()):
             raise ValueError(
                 "the old 'feat' was not made from the columns of --nodes, so give it as "
-                "--table feat=FILE"
+                "--table feat=FILE. To keep the old one, pass --features ''."
             )
         return fitted
 

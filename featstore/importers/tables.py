@@ -61,8 +61,15 @@ class Tables:
                 how = f", by the ids in its column {column!r}" if column else ", row by row"
             else:
                 self.put(name, self._for_nodes(name, given))
+                self._forget_columns(name)
         shop.read.append(f"{name!r} from {given.name}{how}")
         shop.left_out += given.notes if isinstance(given, Frame) else []
+
+    def _forget_columns(self, name: str) -> None:
+        """An array of the old width is taken to have the old columns."""
+        old = None if self._nodes.old is None else self._nodes.old.get(name)
+        if old is not None and old.shape[1:] != self._store[name].shape[1:]:
+            self.columns.pop(name, None)
 
     def _is_of_edges(self, name: str, given: Array | Frame, edges: Edges | None) -> bool:
         """An old table stays what it was. For others the length decides, and then the name."""

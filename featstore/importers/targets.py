@@ -47,12 +47,7 @@ class Labels:
             raise ValueError(
                 f"{frame.name}: column {column!r} has text, and old labels are numbers"
             )
-        if (
-            first is not None
-            and has_numbers
-            and values.categories(first, column).null_count < len(first.table)
-            and not any(map(_NUMBER.fullmatch, known))
-        ):
+        if has_numbers and not any(map(_NUMBER.fullmatch, known)):
             raise ValueError(
                 f"{frame.name}: column {column!r} has numbers, and old labels are names such as "
                 f"{known[0]!r}"
@@ -76,7 +71,7 @@ class Labels:
         shop, label = self._shop, repr("label")
         array = self._nodes.place("label", torch.float64, self._tail, pieces, np.nan, joined)
         made = table(array, self._nodes, shop)
-        if made.dtype == torch.float64 != _old_type(self._nodes):  # targets for regression
+        if made.dtype == torch.float64 and _old_fit_float32(self._nodes, shop):  # for regression
             made = shop.spool(label, torch.float32, self._tail).extend(shop.slices(array)).finish()
         self._store._put("label", made)
         none = sum(int(part.isnan().sum() + (part == -1).sum()) for part in shop.slices(array))
@@ -96,10 +91,19 @@ def _old_type(nodes: Nodes) -> torch.dtype:
     return torch.int64 if old is None else old.dtype
 
 
+def _old_labels(nodes: Nodes, shop: Workshop) -> Iterator[torch.Tensor]:
+    if nodes.old is not None and "label" in nodes.old:
+        yield from shop.slices(arrays.of_memory(nodes.old["label"], "label"))
+
+
+def _old_fit_float32(nodes: Nodes, shop: Workshop) -> bool:
+    if (old := _old_type(nodes)).is_floating_point:
+        return old != torch.float64
+    return all(torch.equal(own.float().long(), own.long()) for own in _old_labels(nodes, shop))
+
+
 def _has_old_labels(nodes: Nodes, shop: Workshop) -> bool:
-    if nodes.old is None or "label" not in nodes.old:
-        return False
-    parts = shop.slices(arrays.of_memory(nodes.old["label"], "label"))
+    parts = _old_labels(nodes, shop)
     return _old_type(nodes) != torch.int64 or any(bool((part != -1).any()) for part in parts)
 
 

@@ -58,6 +58,13 @@ def test_lists_constants_and_default_columns():
     assert fitted.apply(frame)["feat"].tolist() == [[-1, 0, 1], [1, 0, 0]]
 
 
+@pytest.mark.parametrize("missing", [None, float("nan"), "NaN"])
+def test_an_empty_column_is_a_feature_only_by_name(missing):
+    frame = {"x": [1, 2], "empty": [missing] * 2}
+    assert fs.Transforms.fit(frame, fill=0).columns == ["x"]
+    assert fs.Transforms.fit(frame, features=["x", "empty"], fill=0).columns == ["x", "empty"]
+
+
 @pytest.mark.parametrize(
     ("frame", "options", "message"),
     [
@@ -69,7 +76,7 @@ def test_lists_constants_and_default_columns():
         ({"x": [1, float("inf")]}, {"fill": 0}, "row 1: column 'x' is infinite"),
         ({"x": [1, 1e300]}, {}, "row 1: column 'x' is too large for float32"),
         ({"x": [[1, 2], [3]]}, {}, "row 1: column 'x' has 1 values, and the other rows have 2"),
-        ({"x": [float("nan")]}, {"fill": "mean"}, "no mean, as it has no values"),
+        ({"x": [float("nan")]}, {"features": "x", "fill": "mean"}, "no mean, as it has no values"),
         ({"x": [1], "X": [2]}, {}, "two columns called 'x'"),
     ],
 )

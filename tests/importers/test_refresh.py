@@ -159,6 +159,27 @@ def test_the_columns_of_a_table_of_features_are_not_passed_over(bring, refresh):
     assert refresh(nodes=nodes, tables={"feat": nodes})["feat"][:].tolist() == [[7], [8]]
 
 
+def test_features_from_a_table_are_kept_on_request(bring, refresh):
+    bring(tables={"feat": OLD})
+    store = refresh(nodes=OLD | {"x": [7, 8], "label": [1, 0]}, features=[])
+    assert store["feat"][:].tolist() == [[1], [2]] and store["label"][:].tolist() == [1, 0]
+
+
+def test_a_table_keeps_its_columns_until_its_width_changes(bring, refresh):
+    bring(tables={"feat": OLD | {"z": [3, 4]}})
+    refresh(tables={"feat": np.ones((2, 2))})
+    swapped = {"id": ["a"], "z": [6], "x": [5]}
+    assert refresh(tables={"feat": swapped})["feat"][:].tolist() == [[5, 6], [1, 1]]
+    refresh(tables={"feat": np.ones((2, 3))})
+    assert refresh(nodes=OLD)["feat"][:].tolist() == [[1, 1, 1]] * 2
+
+
+def test_a_coordinate_is_a_feature_beside_a_column_of_labels(bring, refresh):
+    bring(nodes={"id": ["a", "b"], "label": [0, 1]})
+    store = refresh(nodes=OLD | {"label": [0, 1], "y": [3, 4]})
+    assert store["feat"][:].tolist() == [[1, 3], [2, 4]]
+
+
 def test_labels_from_a_table_do_not_return_as_features(bring, refresh):
     bring(tables={"label": {"id": ["a", "b"], "target": [0, 1]}})
     assert refresh(nodes=OLD | {"target": [1, 1]})["feat"][:].tolist() == [[1], [2]]
@@ -264,6 +285,20 @@ def test_numbers_must_fit_the_named_classes(bring, refresh):
         refresh(nodes=NEW | {"label": [1]})
     assert refresh(nodes=NEW | {"label": [np.nan]})["label"][:].tolist() == [0, 1, -1]
     assert refresh(nodes=NEW, tables={"label": [1]})["label"][:].tolist() == [0, 1, 1]
+
+
+def test_numbers_do_not_become_classes_after_many_missing_labels(bring, refresh):
+    bring(nodes={"id": ["a", "b"], "label": ["cat", "dog"]})
+    nodes = {"id": [f"n{i}" for i in range(3002)], "label": np.r_[np.full(3000, np.nan), 0, 1]}
+    with pytest.raises(ValueError, match="has numbers, and old labels are names"):
+        refresh(nodes=nodes)
+
+
+@pytest.mark.parametrize(("label", "dtype"), [(2**24, torch.float32), (2**24 + 1, torch.float64)])
+def test_a_fraction_does_not_round_the_old_labels(bring, refresh, label, dtype):
+    bring(nodes=OLD | {"label": [label, 3]})
+    store = refresh(nodes=NEW | {"label": [0.5]})
+    assert_same(store["label"][:], torch.tensor([label, 3, 0.5], dtype=dtype))
 
 
 def test_integers_are_not_rounded_to_the_old_labels_type(bring, refresh):
