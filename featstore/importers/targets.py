@@ -96,10 +96,15 @@ def _old_labels(nodes: Nodes, shop: Workshop) -> Iterator[torch.Tensor]:
         yield from shop.slices(arrays.of_memory(nodes.old["label"], "label"))
 
 
+def _holds(dtype: torch.dtype, integers: Iterator[torch.Tensor]) -> bool:
+    """Whether a type of floats rounds none of them."""
+    return all(torch.equal(own.to(dtype).long(), own.long()) for own in integers)
+
+
 def _old_fit_float32(nodes: Nodes, shop: Workshop) -> bool:
     if (old := _old_type(nodes)).is_floating_point:
         return old != torch.float64
-    return all(torch.equal(own.float().long(), own.long()) for own in _old_labels(nodes, shop))
+    return _holds(torch.float32, _old_labels(nodes, shop))
 
 
 def _has_old_labels(nodes: Nodes, shop: Workshop) -> bool:
@@ -113,8 +118,7 @@ def placed(array: arrays.Array, nodes: Nodes, shop: Workshop) -> arrays.Array:
         _check_classes(array, len(nodes.old.class_names), shop)
     dtype, none = with_none(array.dtype)
     if dtype == torch.int64 and (old := _old_type(nodes)).is_floating_point:
-        exact = all(torch.equal(own.to(old).long(), own.long()) for own in shop.slices(array))
-        dtype, none = with_none(old if exact else torch.float64)
+        dtype, none = with_none(old if _holds(old, shop.slices(array)) else torch.float64)
     pieces = nodes.in_order(shop.slices(array), with_duplicates=True)
     return nodes.place("label", dtype, array.shape[1:], pieces, none)
 
