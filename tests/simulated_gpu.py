@@ -151,6 +151,9 @@ class SimulatedGpu(Backend):
     def current_stream(self):
         return getattr(self._thread, "stream", self._default)
 
+    def on_default_stream(self):
+        return self.current_stream() is self._default
+
     def new_stream(self):
         with self.as_current():
             stream = Stream(self.late, self._driver.new_handle(self.device.index))

@@ -115,6 +115,9 @@ class Backend:
     def current_stream(self) -> Stream:
         return _FINISHED
 
+    def on_default_stream(self) -> bool:
+        return not self.stream_handle()
+
     def new_stream(self) -> Stream:
         """A stream whose work goes before that of the model's streams."""
         return _FINISHED

@@ -7,7 +7,7 @@ import torch
 from featstore.kernels.backend import CPU, Backend
 from featstore.kernels.structs import Address, Handle, Struct, zero
 
-_BLOCKS, _THREADS = 3, 1024  # as for a gather, more would scatter the addresses in flight
+_THREADS = 1024  # in a block
 
 
 class Numbers(NamedTuple):
@@ -63,8 +63,12 @@ def run(
     numbers: Numbers,
     threads: int,
     backend: Backend = CPU,
+    blocks: int = 1,
 ) -> None:
-    """Step distinct int64 rows by their float32 gradients. On a GPU this only queues the kernel."""
+    """Step distinct int64 rows by their float32 gradients. On a GPU this only queues the kernel.
+
+    Rows that cannot be read 16 bytes at a time take four times the `blocks`.
+    """
     count, width = gradients.shape
     args = StepArgs(
         weights=target.weights,
@@ -81,5 +85,5 @@ def run(
         lanes = 1 if width % 4 or any(address % 16 for address in addresses) else 4
         macros = ("FS_RULE", target.rule), ("FS_LANES", lanes)
         call.kernel, call.block_threads = backend.kernel("steps.cu", "step", macros), _THREADS
-        call.blocks = min(_BLOCKS * 4 // lanes, -(-count * width // lanes // _THREADS))
+        call.blocks = min(blocks * 4 // lanes, -(-count * width // lanes // _THREADS))
     backend.launch("fs_step", backend.queue(threads), bytes(call))

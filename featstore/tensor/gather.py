@@ -9,7 +9,7 @@ import torch
 
 from featstore.kernels import cpu, gather
 from featstore.kernels.backend import CPU, Backend, backend_of
-from featstore.kernels.gather import CacheArgs, GatherKernel, Ring
+from featstore.kernels.gather import CacheArgs, GatherCall, GatherKernel, Plan, Ring
 from featstore.kernels.rows import BadId, Rows
 from featstore.kernels.structs import Address
 from featstore.memory import pins
@@ -207,17 +207,14 @@ class Gatherer:
             call.wait = wait
             if cached is not None:
                 call.cache = cached
-            if held is not None and held.whole:
-                plan = gather.ON_DEVICE
+            plans: tuple[Plan, ...] = (gather.ON_DEVICE,)
+            if held is None or not held.whole:
+                plans = source.plans(rows, piece.numel(), threads, wait)
+                plans = gather_plan.widen(plans, rows, out.dtype)
+            if len(plans) == 1 and not plans[0].threads:
+                kernel.run(call, plans[0], graph_memory=graph_memory)
             else:
-                plan = source.plan(rows, piece.numel(), threads, wait)
-                plan = gather_plan.widen(plan, rows, out.dtype)
-            if plan.threads:
-                helpers = _helpers_of(backend)
-                with helpers.lock:
-                    helped += kernel.run(call, plan, ring=helpers.ring)
-            else:
-                kernel.run(call, plan, graph_memory=graph_memory)
+                helped += _run_fastest(source, kernel, call, plans)
         if wait:
             try:
                 slot.check()
@@ -324,6 +321,19 @@ class Gatherer:
         on_cpu = Gatherer(self.table, self.cpu_threads, None)
         for piece, target in zip(ids.view(-1).split(step), targets, strict=True):
             target.copy_(on_cpu.to_cpu(piece, out.dtype, None))
+
+
+def _run_fastest(
+    source: PinnedSource, kernel: GatherKernel, call: GatherCall, plans: tuple[Plan, ...]
+) -> int:
+    """Run a gather that waits, and return how many rows CPU threads delivered."""
+    backend, job = source.backend, (call.out_row_bytes, bool(call.cache.rows))
+    with source.trials.choose(job, plans, call.count, backend.current_stream().synchronize) as plan:
+        if not plan.threads:
+            return kernel.run(call, plan)
+        helpers = _helpers_of(backend)
+        with helpers.lock:
+            return kernel.run(call, plan, ring=helpers.ring)
 
 
 class _Helpers:

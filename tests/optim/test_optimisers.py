@@ -151,7 +151,7 @@ def test_threads_and_the_kernel_give_the_same_bits(name, gpu, monkeypatch):
         table = fs.UnifiedTensor(torch.ones(5000, 20), device, cpu_threads=threads)
         embedding, optimiser = ours(name, table)
         sides.clear()
-        for _ in range(3):
+        for _ in range(4):  # so each plan has a turn
             rows = embedding(ids)
             rows.backward(gradient.to(rows.device))
             optimiser.step()

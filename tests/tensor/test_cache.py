@@ -66,7 +66,7 @@ def test_bad_arguments(table):
     ids=["plain", "ordered", "shared"],
 )
 def test_any_size_on_any_path(table, slots, plan, monkeypatch):
-    monkeypatch.setattr(PinnedSource, "plan", lambda *_: plan)
+    monkeypatch.setattr(PinnedSource, "plans", lambda *_: (plan,))
     x, u, scores = table
     cached = u.cached(budget_for(slots) if slots else 0, scores)
     ids = torch.randint(-ROWS, ROWS, (100_000,))

@@ -1,7 +1,8 @@
-"""Chooses how a GPU gather runs, from the sizes and a short measurement of the table.
+"""Proposes how a GPU gather could run, from the sizes and a short measurement of the table.
 
 Scattered rows of a large table are limited by address translation, not by the link. Ordering the
-ids lets neighbours share a translation. CPU threads help where that still leaves the link idle.
+ids lets neighbours share a translation, and repeats one read. CPU threads help where that still
+leaves the link idle. Where plans are close, the host decides between them: see runtime/trials.py.
 """
 
 import math
@@ -15,17 +16,21 @@ from featstore.kernels.backend import Backend
 from featstore.kernels.gather import GatherKernel, Plan
 from featstore.kernels.rows import Rows
 
-# More blocks fill the link no better, scatter the addresses in flight, and slow other GPU work.
-_BLOCKS, _SHARED_BLOCKS = 16, 8
-_LEAST_BUCKETS, _MOST_BUCKETS = 1 << 12, 1 << 16
+# More blocks scatter the addresses in flight and slow other GPU work. But where translation keeps
+# up, they fill the link's last few percent.
+_BLOCKS, _MANY_BLOCKS = 16, 128
+_SHARED_BLOCKS = 8, 32  # beside CPU threads
+_LEAST_BUCKETS, _MOST_BUCKETS = 1 << 12, 1 << 18
+_BUCKET_BYTES = 1 << 10  # of rows asked for: half of what a warp reads at a time
 PLAIN = Plan(_BLOCKS)
 
 _LINE = 128  # bytes in one request over the link
 _TRANSLATED = 64 << 10  # bytes that one translation covers
 _ORDERED_COST = 0.75  # of a translation in address order, relative to one at random
-_ORDER_FROM = 200e-6  # seconds lost to translation from which ordering repays its launches
+_ORDER_FROM = 200e-6  # seconds that ordering must save to repay its launches
 _SHARE_FROM = 300e-6  # and from which waking threads does
 _SHARE_RATIO = 1.15
+_HOPELESS_RATIO = 2  # a plan that is expected to be so much slower than another is not tried
 _SMALL_TABLE = 64 << 20
 _SMALL_BATCH = 4096
 _PROBE_LINES = 1 << 15
@@ -79,23 +84,44 @@ def measure(backend: Backend, rows: Rows) -> Costs:
     )
 
 
-def choose(costs: Costs, rows: Rows, length: int, threads: int) -> Plan:
-    if length * (costs.at_random - costs.in_sequence) < _ORDER_FROM:
-        return PLAIN
-    spans = rows.length * rows.row_bytes / _TRANSLATED
-    translating = spans * -math.expm1(-length / spans) * costs.at_random * _ORDERED_COST
+def propose(
+    costs: Costs, rows: Rows, length: int, threads: int, whole_gpu: bool
+) -> tuple[Plan, ...]:
+    """The plans that may be fastest. Those that take less of the GPU and the CPU come first."""
     # The link carries whole lines. Staged rows are packed, and so waste none.
-    line_seconds = length * costs.in_sequence / _LINE
+    byte_seconds = costs.in_sequence / _LINE
     straddled = _LINE - math.gcd(rows.address, rows.row_bytes, _LINE)
-    alone = max(translating, (rows.row_bytes + straddled) * line_seconds)
-    packed = rows.row_bytes * line_seconds
-    buckets = min(max(length // 8, _LEAST_BUCKETS), _MOST_BUCKETS)
-    if threads and alone > max(packed * _SHARE_RATIO, packed + _SHARE_FROM):
-        return Plan(_SHARED_BLOCKS, buckets, threads)
-    return Plan(_BLOCKS, buckets)
+    row_seconds = (rows.row_bytes + straddled) * byte_seconds
+    repeats = length - _distinct(length, rows.length)
+    if length * (costs.at_random - costs.in_sequence) + repeats * row_seconds < _ORDER_FROM:
+        return (PLAIN,)
+    spans = _distinct(length, rows.length * rows.row_bytes / _TRANSLATED)
+    translating, crossing = spans * costs.at_random * _ORDERED_COST, length * row_seconds
+    alone, packed = max(translating, crossing), length * rows.row_bytes * byte_seconds
+    shares = threads > 0 and alone > max(packed * _SHARE_RATIO, packed + _SHARE_FROM)
+    buckets, plans = _buckets(rows, length), []
+    if not shares or alone < packed * _HOPELESS_RATIO:
+        plans.append(Plan(_BLOCKS, buckets))
+        if whole_gpu and translating < crossing * _SHARE_RATIO:
+            plans.append(Plan(_MANY_BLOCKS, buckets))
+    if shares:
+        plans += [Plan(blocks, buckets, threads) for blocks in _SHARED_BLOCKS]
+    return tuple(plans)
 
 
-def widen(chosen: Plan, rows: Rows, dtype: torch.dtype) -> Plan:
+def _distinct(draws: int, choices: float) -> float:
+    """How many of the choices so many uniform draws are expected to meet."""
+    return choices * -math.expm1(-draws / choices)
+
+
+def _buckets(rows: Rows, length: int) -> int:
+    """So many that the repeats of an id mostly fall to one warp, which reads their row once."""
+    wanted = length * min(max(rows.row_bytes, _LINE), _BUCKET_BYTES // 2) // _BUCKET_BYTES
+    return min(max(1 << (wanted - 1).bit_length(), _LEAST_BUCKETS), _MOST_BUCKETS)
+
+
+def widen(plans: tuple[Plan, ...], rows: Rows, dtype: torch.dtype) -> tuple[Plan, ...]:
     """Rows that grow fourfold as they are decoded need more blocks to keep pace with the link."""
-    grows = dtype.itemsize >= 4 * rows.dtype.itemsize
-    return chosen._replace(blocks=2 * chosen.blocks) if grows else chosen
+    if dtype.itemsize < 4 * rows.dtype.itemsize:
+        return plans
+    return tuple(plan._replace(blocks=2 * plan.blocks) for plan in plans)

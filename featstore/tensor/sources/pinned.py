@@ -7,19 +7,25 @@ from featstore.kernels.backend import Backend
 from featstore.kernels.gather import Plan
 from featstore.kernels.rows import Rows
 from featstore.runtime.driver import CudaError
+from featstore.runtime.trials import Trials
 from featstore.tensor.sources import base, gather_plan
 from featstore.tensor.sources.base import RowRequest, RowSource
 from featstore.tensor.table import Table
 
 
 class PinnedSource(RowSource):
-    """A kernel fetches the rows over the link, and the host never waits for it."""
+    """A kernel fetches the rows over the link, and the host never waits for it.
+
+    Attributes:
+        trials: Which plans have proved fastest on this table, for gathers and optimisers' steps.
+    """
 
     in_place = True
     path = base.KERNEL
 
     def __init__(self, table: Table, backend: Backend) -> None:
         super().__init__(table, backend)
+        self.trials = Trials()
         self._costs: gather_plan.Costs | None = None
 
     def start(self, request: RowRequest) -> None:
@@ -37,11 +43,18 @@ class PinnedSource(RowSource):
                 ids = torch.from_numpy(request.ids)
             gather.copy_rows(self.backend, rows, ids, request.out, request.plan)
 
-    def plan(self, rows: Rows, length: int, threads: int, may_wait: bool) -> Plan:
-        """How a GPU is to gather so many ids, in any order, straight from the table."""
+    def plans(self, rows: Rows, length: int, threads: int, may_wait: bool) -> tuple[Plan, ...]:
+        """How a GPU could gather so many ids, in any order, straight from the table.
+
+        A call that may not wait cannot be timed, and so gets a single plan.
+        """
         if gather_plan.is_small(rows, length):
-            return gather_plan.PLAIN
-        if self._costs is None and may_wait:
+            return (gather_plan.PLAIN,)
+        if not may_wait:
+            costs = self._costs or gather_plan.assume(rows)
+            return gather_plan.propose(costs, rows, length, threads=0, whole_gpu=False)
+        if self._costs is None:
             self._costs = gather_plan.measure(self.backend, rows)
-        costs = self._costs or gather_plan.assume(rows)
-        return gather_plan.choose(costs, rows, length, threads if may_wait else 0)
+        # A gather on a stream of its own is meant to run beside other work.
+        whole_gpu = self.backend.on_default_stream()
+        return gather_plan.propose(self._costs, rows, length, threads, whole_gpu)
