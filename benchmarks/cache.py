@@ -67,7 +67,7 @@ def run_wholegraph(wholegraph: Any, communicator: Any, nodes: int, repeats: int)
     torch.rand(1, device="cuda"), draw(0)  # load torch's kernels before measuring memory
     embedding, nbytes = taken_by(warmed)
     tensor, records = embedding.get_embedding_tensor(), []
-    batches = [draw(seed) for seed in range(common.WARM_UPS + repeats)]
+    batches = [draw(seed) for seed in range(common.TRIALS + repeats)]
     # Frozen comes first, so that the cache has not yet seen these ids when it adapts to them.
     for name, adjusts, gather in (
         ("no cache", False, tensor.gather),
@@ -75,14 +75,16 @@ def run_wholegraph(wholegraph: Any, communicator: Any, nodes: int, repeats: int)
         ("cache adapting", True, embedding.gather),
     ):
         embedding.set_adjust_cache(adjusts)
-        figures = common.time_batches(gather, tensor.get_local_tensor(host_view=True)[0], batches)
+        figures = common.time_batches(
+            gather, tensor.get_local_tensor(host_view=True)[0], batches, common.TRIALS
+        )
         records.append(show(f"WholeGraph, {name}", **figures, gpu_bytes=nbytes))
     return records
 
 
 def run_cache(nodes: int, repeats: int, peer_bytes: int | None) -> list[Record]:
     draw = by_degree(nodes)
-    batches = [draw(seed) for seed in range(common.WARM_UPS + repeats)]
+    batches = [draw(seed) for seed in range(common.TRIALS + repeats)]
     fs.UnifiedTensor(torch.ones(1, WIDTH)).gather([0])  # load the kernels before measuring memory
     view = fs.FeatureStore().empty("feat", (nodes, WIDTH))
     table = view.host
@@ -104,7 +106,7 @@ def run_cache(nodes: int, repeats: int, peer_bytes: int | None) -> list[Record]:
             timed = cached.to("cuda")
             timed.cpu_threads = threads
             table[: 1 << 22].sum()  # every case has the same ids: clear them from the CPU's cache
-            figures = common.time_batches(timed.gather, table, batches)
+            figures = common.time_batches(timed.gather, table, batches, common.TRIALS)
             figures |= {"hit_rate": timed.stats().hit_rate, "gpu_bytes": nbytes + mapping_bytes}
             records.append(show(f"featstore, {name}, {label}", **figures))
         del cached, timed

@@ -17,6 +17,7 @@ from report import show as show
 
 GIB = 1 << 30
 WARM_UPS = 2
+TRIALS = 12  # the most calls that featstore takes to choose among its plans for a large call
 
 
 def device() -> str:
@@ -86,13 +87,27 @@ def time_gather(
 
 
 def time_batches(
-    gather: Callable[[torch.Tensor], torch.Tensor], table: Any, batches: list[torch.Tensor]
+    gather: Callable[[torch.Tensor], torch.Tensor],
+    table: Any,
+    batches: list[torch.Tensor],
+    warm_ups: int = WARM_UPS,
 ) -> dict[str, float]:
     """Wall time from the call until its rows have arrived, and the cores that it kept busy."""
+    seconds, cores, rows = time_calls(gather, batches, warm_ups)
+    check_rows(rows, table, batches[-1])
+    return summarise(seconds, rows.nbytes) | {"cores": cores}
+
+
+def time_calls(
+    gather: Callable[[torch.Tensor], torch.Tensor],
+    batches: list[torch.Tensor],
+    warm_ups: int = WARM_UPS,
+) -> tuple[list[float], float, torch.Tensor]:
+    """The seconds of each call after the warm-ups, the cores kept busy, and the last result."""
     seconds, cpu_seconds = [], 0.0
     for repeat, ids in enumerate(batches):
         rows = None  # freed outside the timed part
-        if repeat == WARM_UPS:
+        if repeat == warm_ups:
             cpu_seconds, loop_start = -time.process_time(), time.perf_counter()
         start = time.perf_counter()
         rows = gather(ids)
@@ -100,9 +115,12 @@ def time_batches(
             torch.cuda.synchronize()
         seconds.append(time.perf_counter() - start)
     cores = (cpu_seconds + time.process_time()) / (time.perf_counter() - loop_start)
+    return seconds[warm_ups:], cores, rows
+
+
+def check_rows(rows: torch.Tensor, table: Any, ids: torch.Tensor) -> None:
     if not torch.equal(rows.cpu(), table[ids.cpu()]):
         raise AssertionError("a gather returned wrong rows")
-    return summarise(seconds[WARM_UPS:], rows.nbytes) | {"cores": cores}
 
 
 def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:

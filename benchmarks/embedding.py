@@ -30,7 +30,7 @@ class Clock:
 
     def measure(self, name: str, action: Action, seed: int) -> Record:
         seconds, busy = [], 0.0
-        for repeat in range(common.WARM_UPS + self._repeats):
+        for repeat in range(common.TRIALS + self._repeats):
             ids = common.draw_ids(len(self._table), COUNT, seed + repeat).cuda()
             self._uses.index_add_(0, ids, torch.ones_like(ids, dtype=torch.int32))
             fresh = (self._uses[ids] == 1).nonzero().view(-1)[::500]
@@ -42,9 +42,9 @@ class Clock:
             action(ids, self._values)
             torch.cuda.synchronize()
             seconds.append(time.perf_counter() - start)
-            busy += (time.process_time() - began) * (repeat >= common.WARM_UPS)
+            busy += (time.process_time() - began) * (repeat >= common.TRIALS)
             _check("step" in name, before, self._table[ids[fresh].cpu()], self._values[fresh].cpu())
-        timed = seconds[common.WARM_UPS :]
+        timed = seconds[common.TRIALS :]
         figures = common.summarise(timed, self._values.nbytes)
         return common.show(name, **figures, cores=busy / sum(timed))
 

@@ -6,97 +6,74 @@ writes results/gather.json and results/gather.png. docs/performance.md gives the
 """
 
 import argparse
+import contextlib
 import importlib.util
-import time
+import itertools
+import statistics
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import common
 import torch
 import wholegraph_peer
-from common import GIB, time_gather
-from link import time_copy
-from unordered import Unordered
+from gather_sides import Case
+from processes import CHECKOUT, Process
+from report import Record
 
-import featstore as fs
-
-Record = dict[str, Any]
 SMALL_BATCH = 1000
+OURS, PEER = "gather_sides.Featstore", "gather_sides.WholeGraph"
+_HUNG_SECONDS = 300
 
 
-class Case(NamedTuple):
-    gib: float
-    row_bytes: int
-    ids: int
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return int(self.gib * GIB) // self.row_bytes, self.row_bytes // 4
-
-    def record(self, method: str, ids: int | None = None, **figures: Any) -> Record:
-        found = self._asdict() | {"ids": ids or self.ids, "method": method} | figures
-        shown = f"{found['gb_s']:6.1f} GB/s" if "gb_s" in found else ""
-        print(
-            f"{self.gib:4g} GiB {self.row_bytes:5} B {found['ids']:9,} ids  {method:28}"
-            f"{found['ms']:10.3f} ms {shown} {found.get('path', '')}",
-            flush=True,
-        )
-        return found
+def record(case: Case, method: str, **figures: Any) -> Record:
+    shown = f"{figures['gb_s']:6.1f} GB/s" if "gb_s" in figures else ""
+    if "cores" in figures:
+        shown += f" {figures['cores']:4.0f} cores"
+    print(
+        f"{case.gib:4g} GiB {case.row_bytes:5} B {case.ids:9,} ids  {method:28}"
+        f"{figures['ms']:10.3f} ms {shown}",
+        flush=True,
+    )
+    return case._asdict() | {"method": method} | figures
 
 
-def run_featstore(cases: list[Case], repeats: int) -> list[Record]:
-    fs.UnifiedTensor(torch.ones(1, 4)).gather([0])  # start CUDA outside the timed part
-    return [record for case in cases for record in featstore_case(case, repeats)]
+def compare(sides: dict[str, Process], case: Case, rounds: int, calls: int) -> Iterator[Record]:
+    """The methods take turns, as the link's speed drifts with what else the host is doing."""
+    turns = {
+        (side, method): list[Record]()
+        for side, process in sides.items()
+        for method in process.call(f"{side}.prepare", case, rounds, calls)
+    }
+    for number, (side, method) in itertools.product(range(rounds), turns):
+        turns[side, method].append(sides[side].call(f"{side}.take_turn", method, number))
+    for (_, method), own in turns.items():
+        seconds = [each for turn in own for each in turn["seconds"]]
+        figures = common.summarise(seconds, case.ids * case.row_bytes)
+        cores = statistics.median(turn["cores"] for turn in own)
+        yield record(case, method, **figures, cores=cores)
 
 
-def featstore_case(case: Case, repeats: int) -> Iterator[Record]:
-    with fs.FeatureStore() as store:
-        start = time.perf_counter()
-        view = store.empty("feat", case.shape)
-        mapped = view.as_cuda()
-        yield case.record("featstore: allocate and pin", ms=(time.perf_counter() - start) * 1e3)
-        table = view.host
-        common.fill(table)
-        unordered = Unordered(mapped) if importlib.util.find_spec("cupy") else None
-        for count in (case.ids, SMALL_BATCH):
-            for method, threads in (("featstore, no threads", 0), ("featstore", None)):
-                view.cpu_threads = threads
-                figures = time_gather(view.gather, table, count, repeats)
-                yield case.record(method, count, **figures, path=view.stats().path)
-            if unordered:
-                figures = time_gather(unordered, table, count, repeats)
-                yield case.record("unordered zero-copy", count, **figures)
-            figures = time_gather(lambda ids: table[ids].cuda(), table, count, 5, "cpu")
-            yield case.record("x[ids].cuda()", count, **figures)
-        yield case.record("contiguous copy", **time_copy(table[: case.ids], repeats))
-
-
-def run_wholegraph(
-    wholegraph: Any, communicator: Any, cases: list[Case], repeats: int
-) -> list[Record]:
-    records = []
-    for case in cases:
-        start = time.perf_counter()
-        tensor = wholegraph.create_wholememory_tensor(
-            communicator, "continuous", "cpu", list(case.shape), torch.float32, None
-        )
-        elapsed = time.perf_counter() - start
-        records.append(case.record("WholeGraph: allocate and pin", ms=elapsed * 1e3))
-        table = tensor.get_local_tensor(host_view=True)[0]
-        common.fill(table)
-        for count in (case.ids, SMALL_BATCH):
-            figures = time_gather(tensor.gather, table, count, repeats)
-            records.append(case.record("WholeGraph", count, **figures))
-        del table
-        wholegraph.destroy_wholememory_tensor(tensor)
-    return records
+def run(sides: dict[str, Process], case: Case, args: argparse.Namespace) -> Iterator[Record]:
+    for side, process in sides.items():
+        if seconds := process.call(f"{side}.make_table", case):
+            name = "featstore" if side == OURS else "WholeGraph"
+            yield record(case, f"{name}: allocate and pin", ms=seconds * 1e3)
+    for own in (case, case._replace(ids=SMALL_BATCH)) if case.in_full else (case,):
+        yield from compare(sides, own, args.rounds, -(-args.repeats // args.rounds))
+        if case.in_full:
+            for method, figures in sides[OURS].call(f"{OURS}.time_baselines", own).items():
+                yield record(own, method, **figures)
+    yield record(case, "contiguous copy", **sides[OURS].call(f"{OURS}.time_copy", case))
 
 
 def plot(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     rates = [r for r in report["results"] if "gb_s" in r and r["ids"] != SMALL_BATCH]
+    rates = [record for record in rates if record["in_full"]]
+    if not rates:
+        return
     sizes = list(dict.fromkeys(record["gib"] for record in rates))
     widths = [sorted({r["row_bytes"] for r in rates if r["gib"] == gib}) for gib in sizes]
     order = ["featstore", "featstore, no threads", "WholeGraph", "unordered zero-copy"]
@@ -132,7 +109,8 @@ def plot(report: dict[str, Any], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("results"))
-    parser.add_argument("--repeats", type=int, default=15)
+    parser.add_argument("--repeats", type=int, default=30, help="timed calls of each method")
+    parser.add_argument("--rounds", type=int, default=6, help="turns over which they are spread")
     parser.add_argument(
         "--dense", type=int, nargs="*", default=[64, 128, 256, 400, 512, 1536, 4096],
         metavar="BYTES", help="row widths for gather-16",
@@ -141,20 +119,33 @@ def main() -> None:
         "--sparse", type=int, nargs="*", default=[512],
         metavar="BYTES", help="row widths for gather-53",
     )  # fmt: skip
+    parser.add_argument(
+        "--small", type=int, nargs="*", default=[128, 400, 512, 4096],
+        metavar="BYTES", help="row widths for tables of 1, 2 and 3 GiB",
+    )  # fmt: skip
     parser.add_argument("--scale", type=float, default=1, help="multiplies the tables' sizes")
     parser.add_argument("--no-wholegraph", action="store_true")
     args = parser.parse_args()
     if not torch.cuda.device_count():
         parser.error("this benchmark needs a GPU")
-    cases = [Case(16 * args.scale, width, min(10**6, 2**28 // width)) for width in args.dense]
-    cases += [Case(53 * args.scale, width, 500_000) for width in args.sparse]
+    cases = [Case.of(16 * args.scale, width) for width in args.dense]
+    cases += [Case(53 * args.scale, width, 500_000, in_full=True) for width in args.sparse]
+    cases += [
+        Case.of(gib * args.scale, width)._replace(in_full=False)
+        for gib, width in itertools.product((1, 2, 3), args.small)
+    ]
     peer = None if args.no_wholegraph else wholegraph_peer.version()
     for name, present in (("WholeGraph", peer), ("CuPy", importlib.util.find_spec("cupy"))):
         if not present:
             print(f"Left out: the method that needs {name}.")
-    results = common.in_own_process(run_featstore, cases, args.repeats)
-    if peer:
-        results += wholegraph_peer.run(run_wholegraph, cases, args.repeats)
+    with contextlib.ExitStack() as stack:
+        sides = {
+            side: stack.enter_context(Process(CHECKOUT, ["gather_sides"], _HUNG_SECONDS))
+            for side in ([OURS, PEER] if peer else [OURS])
+        }
+        if peer:
+            stack.callback(sides[PEER].call, f"{PEER}.close")
+        results = [found for case in cases for found in run(sides, case, args)]
     report = {"machine": common.machine() | {"wholegraph": peer}, "results": results}
     common.write_report(args.out / "gather.json", report)
     plot(report, args.out / "gather.png")

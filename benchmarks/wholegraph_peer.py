@@ -28,14 +28,15 @@ def run(function: Callable[..., Any], *args: Any) -> Any:
 
 def call(function: Callable[..., Any], *args: Any) -> Any:
     """As `run`, in this process."""
-    module, communicator = _start()
+    module, communicator = start()
     try:
         return function(module, communicator, *args)
     finally:  # its host tables are System V segments, which would outlive the process
         module.finalize()
 
 
-def _start() -> tuple[Any, Any]:
+def start() -> tuple[Any, Any]:
+    """The module and a communicator. End with the module's `finalize`."""
     for package, library in (("rapids_logger", "librapids_logger.so"), ("librmm", "librmm.so")):
         folder = Path(importlib.util.find_spec(package).origin).parent
         ctypes.CDLL(str(folder / "lib64" / library), ctypes.RTLD_GLOBAL)
