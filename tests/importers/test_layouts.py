@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 
 import featstore as fs
 from featstore.importers.datasets import processed
+from featstore.importers.formats import archives
 from tests.stores import assert_same_store, edges_of
 from tests.support import ROOT, assert_same, run_script
 
@@ -390,6 +391,21 @@ def test_pickled_code_runs_only_if_it_is_trusted(bring, tmp_path, zipped):
         list(bring(tmp_path / "a.pt", trust_pickle=True)) == ["feat"]
         and (tmp_path / "ran").exists()
     )
+
+
+@pytest.mark.parametrize("piece", [1000, 1 << 16, -1])
+def test_isal_inflates_a_member_whole_however_well_it_is_compressed(tmp_path, monkeypatch, piece):
+    made, make = [], archives.isal_zlib.decompressobj
+    monkeypatch.setattr(
+        archives.isal_zlib, "decompressobj", lambda bits: made.append(make(bits)) or made[-1]
+    )
+    data = np.random.default_rng(0).bytes(100_000) + bytes(3_000_001)
+    with zipfile.ZipFile(tmp_path / "a.zip", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("x", data)
+    with archives.opened(tmp_path / "a.zip") as archive:
+        stream = archives.stream_of(archive, archive.getinfo("x"))
+        assert b"".join(iter(lambda: stream.read(piece), b"")) == data
+    assert [inflater.eof for inflater in made] == [True]
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+from isal import isal_zlib
+
 _PIECE_BYTES = 1 << 18
 
 
@@ -28,6 +30,15 @@ def opened(path: Path) -> zipfile.ZipFile:
             archive.open(member).close()
         unless_sound.pop_all()
         return archive
+
+
+def stream_of(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> IO[bytes]:
+    """As `archive.open`, but ISA-L inflates the member, in half of zlib's time."""
+    stream = archive.open(member)
+    if member.compress_type == zipfile.ZIP_DEFLATED:
+        # zipfile has no option for this. Were the attribute renamed, only the speed would be lost.
+        vars(stream)["_decompressor"] = isal_zlib.decompressobj(-isal_zlib.MAX_WBITS)
+    return stream
 
 
 def skip(stream: IO[bytes], count: int) -> None:

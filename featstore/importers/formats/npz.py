@@ -53,7 +53,7 @@ class _Member:
         with archives.reading(self._name):
             if self._stream is None or self._stream.tell() > start:
                 self.close()
-                self._stream = self._archive.open(self._member)
+                self._stream = archives.stream_of(self._archive, self._member)
             archives.skip(self._stream, start - self._stream.tell())
             if len(data := self._stream.read(size)) < size:
                 raise EOFError("it ends early")
