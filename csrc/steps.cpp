@@ -10,7 +10,7 @@ namespace featstore {
 namespace {
 
 constexpr i64 kTaskBytes = 64 << 10;  // of gradients
-constexpr i64 kAheadBytes = 2048;     // of each part that are asked for before they are needed
+constexpr i64 kAheadBytes = 1024;     // of each part that are asked for before they are needed
 constexpr i64 kLineFloats = 16;
 
 template <int kRule>
@@ -28,7 +28,8 @@ void step_rows(const StepArgs& args, i64 begin, i64 end) {
   const auto row = [&](int part, i64 i) { return part <= kRule ? part_of<kRule>(args, args.rows[i], part) : nullptr; };
   for (i64 i = begin - ahead; i < end; ++i) {
     for (int part = 0; part <= kRule && i + ahead < end; ++part) {
-      for (i64 at = 0; at < hinted; at += kLineFloats) __builtin_prefetch(row(part, i + ahead) + at, 1, 2);
+      // A row is used once, so it is asked for as non-temporal.
+      for (i64 at = 0; at < hinted; at += kLineFloats) __builtin_prefetch(row(part, i + ahead) + at, 1, 0);
     }
     if (i >= begin) step_row<kRule>(args, args.gradients + i * args.width, row(0, i), row(1, i), row(2, i));
   }

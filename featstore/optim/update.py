@@ -25,7 +25,9 @@ from featstore.tensor.table import Table
 _PIECE_BYTES = 8 << 20  # of gradients
 _LEAST_THREADS = 2
 _THREADS_PER_GPU = 16  # so many step a piece as fast as the kernel does, or faster
-_BLOCKS = 3, 6  # too few leave the link idle, and too many scatter the addresses in flight
+# By rule, as a thread reads a weight and each of its moments at once. Too few leave the link idle,
+# and too many scatter the addresses in flight. A slower link may want twice as many.
+_BLOCKS = 9, 4, 3
 
 
 class _Plan(NamedTuple):
@@ -76,11 +78,12 @@ def _from_gpu(
 
 def _propose(target: Target, sparse: Sparse, threads: int) -> tuple[_Plan, ...]:
     """The plans that may be fastest. Those that take less of the GPU and the CPU come first."""
-    plans = [_Plan(blocks) for blocks in _BLOCKS]
+    grids = _BLOCKS[target.rule], 2 * _BLOCKS[target.rule]
+    plans = [_Plan(blocks) for blocks in grids]
     pieces = len(sparse.rows) / _piece_rows(sparse)
     # Under SGD a row is no larger than its gradient, so threads would spare the link nothing.
     if target.rule and threads >= _LEAST_THREADS and pieces > 2 * _pieces_ahead(threads):
-        plans += [_Plan(blocks, threads) for blocks in _BLOCKS]
+        plans += [_Plan(blocks, threads) for blocks in grids]
     return tuple(plans)
 
 
