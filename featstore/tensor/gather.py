@@ -184,10 +184,10 @@ class Gatherer:
         capturing: bool,
     ) -> str:
         """One native call, in which the kernel reads the cache and the table."""
-        backend, threads, helped = source.backend, self.threads(), 0
+        backend, helped = source.backend, 0
         on_device = backend.holds(ids)
         if not wait and not on_device and ids.is_cpu:
-            cpu.check_ids(rows, ids, threads)
+            cpu.check_ids(rows, ids, self.threads())
         held = None if self.request is None else cache.find(self.request, self.table, source)
         cached = None if held is None else self._cache_arguments(held, source, capturing)
         if wait:
@@ -209,7 +209,7 @@ class Gatherer:
                 call.cache = cached
             plans: tuple[Plan, ...] = (gather.ON_DEVICE,)
             if held is None or not held.whole:
-                plans = source.plans(rows, piece.numel(), threads, wait)
+                plans = source.plans(rows, piece.numel(), self.cpu_threads, wait)
                 plans = gather_plan.widen(plans, rows, out.dtype)
             if len(plans) == 1 and not plans[0].threads:
                 kernel.run(call, plans[0], graph_memory=graph_memory)
@@ -222,7 +222,7 @@ class Gatherer:
                 if cached is not None and cached.hits:  # its hits have been counted
                     self.counters.add(base.KERNEL, ids.numel())
                 # This names the first bad id, and the kernel names any.
-                cpu.check_ids(rows, backend.download(ids), threads)
+                cpu.check_ids(rows, backend.download(ids), self.threads())
                 raise
         else:
             source.region.work(backend.device.index).note(holder=self if capturing else None)

@@ -62,8 +62,13 @@ def test_bad_arguments(table):
 @pytest.mark.parametrize("slots", [0, 1, 8, 5000, ROWS, 2 * ROWS])
 @pytest.mark.parametrize(
     "plan",
-    [gather.Plan(8), gather.Plan(8, 4096), gather.Plan(1, 4096, 4)],
-    ids=["plain", "ordered", "shared"],
+    [
+        gather.Plan(8),
+        gather.Plan(8, 4096),
+        gather.Plan(gather.ONE_PASS, 4096),
+        gather.Plan(1, 4096, 4),
+    ],
+    ids=["plain", "ordered", "one pass", "shared"],
 )
 def test_any_size_on_any_path(table, slots, plan, monkeypatch):
     monkeypatch.setattr(PinnedSource, "plans", lambda *_: (plan,))

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.gpu
 PLANS = {
     "plain": gather.Plan(8),
     "ordered": gather.Plan(8, buckets=1 << 14),
+    "one pass": gather.Plan(gather.ONE_PASS, buckets=1 << 18),
     "shared": gather.Plan(1, buckets=1 << 14, threads=4),
 }
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import featstore as fs
-from featstore.kernels.gather import GatherKernel, Plan
+from featstore.kernels.gather import ONE_PASS, GatherKernel, Plan
 from featstore.kernels.rows import Rows
 from featstore.runtime import trials
 from featstore.tensor.sources import gather_plan
@@ -23,7 +23,7 @@ def kind(plan):
     if plan.threads:
         return "shared"
     if plan.buckets:
-        return "wide" if plan.blocks > 32 else "ordered"
+        return "wide" if plan.blocks == ONE_PASS else "ordered"
     return "plain"
 
 

@@ -13,15 +13,16 @@ import numpy as np
 import torch
 
 from featstore.kernels.backend import Backend
-from featstore.kernels.gather import GatherKernel, Plan
+from featstore.kernels.gather import ONE_PASS, GatherKernel, Plan
 from featstore.kernels.rows import Rows
 
-# More blocks scatter the addresses in flight and slow other GPU work. But where translation keeps
-# up, they fill the link's last few percent.
-_BLOCKS, _MANY_BLOCKS = 16, 128
+# More blocks scatter the addresses in flight, and slow other GPU work. But where translation keeps
+# up, the whole GPU fills the link's last few percent.
+_BLOCKS = 16
 _SHARED_BLOCKS = 8, 32  # beside CPU threads
 _LEAST_BUCKETS, _MOST_BUCKETS = 1 << 12, 1 << 18
-_BUCKET_BYTES = 1 << 10  # of rows asked for: half of what a warp reads at a time
+_IDS_IN_BUCKET = 8
+_MANY_REPEATS = 0.02  # of the ids
 PLAIN = Plan(_BLOCKS)
 
 _LINE = 128  # bytes in one request over the link
@@ -99,11 +100,11 @@ def propose(
     translating, crossing = spans * costs.at_random * _ORDERED_COST, length * row_seconds
     alone, packed = max(translating, crossing), length * rows.row_bytes * byte_seconds
     shares = threads > 0 and alone > max(packed * _SHARE_RATIO, packed + _SHARE_FROM)
-    buckets, plans = _buckets(rows, length), []
+    buckets, plans = _buckets(rows, length, repeats), []
     if not shares or alone < packed * _HOPELESS_RATIO:
         plans.append(Plan(_BLOCKS, buckets))
         if whole_gpu and translating < crossing * _SHARE_RATIO:
-            plans.append(Plan(_MANY_BLOCKS, buckets))
+            plans.append(Plan(ONE_PASS, buckets))
     if shares:
         plans += [Plan(blocks, buckets, threads) for blocks in _SHARED_BLOCKS]
     return tuple(plans)
@@ -114,9 +115,12 @@ def _distinct(draws: int, choices: float) -> float:
     return choices * -math.expm1(-draws / choices)
 
 
-def _buckets(rows: Rows, length: int) -> int:
-    """So many that the repeats of an id mostly fall to one warp, which reads their row once."""
-    wanted = length * min(max(rows.row_bytes, _LINE), _BUCKET_BYTES // 2) // _BUCKET_BYTES
+def _buckets(rows: Rows, length: int, repeats: float) -> int:
+    """A power of two, so that batches of about one size share their plans."""
+    wanted = length // _IDS_IN_BUCKET
+    if repeats > length * _MANY_REPEATS:
+        # A warp reads a repeated row once, and holds fewer rows the wider they are.
+        wanted *= min(max(rows.row_bytes // _LINE, 1), 4)
     return min(max(1 << (wanted - 1).bit_length(), _LEAST_BUCKETS), _MOST_BUCKETS)
 
 

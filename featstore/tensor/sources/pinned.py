@@ -6,6 +6,7 @@ from featstore.kernels import gather
 from featstore.kernels.backend import Backend
 from featstore.kernels.gather import Plan
 from featstore.kernels.rows import Rows
+from featstore.runtime import placement
 from featstore.runtime.driver import CudaError
 from featstore.runtime.trials import Trials
 from featstore.tensor.sources import base, gather_plan
@@ -43,7 +44,9 @@ class PinnedSource(RowSource):
                 ids = torch.from_numpy(request.ids)
             gather.copy_rows(self.backend, rows, ids, request.out, request.plan)
 
-    def plans(self, rows: Rows, length: int, threads: int, may_wait: bool) -> tuple[Plan, ...]:
+    def plans(
+        self, rows: Rows, length: int, cpu_threads: int | None, may_wait: bool
+    ) -> tuple[Plan, ...]:
         """How a GPU could gather so many ids, in any order, straight from the table.
 
         A call that may not wait cannot be timed, and so gets a single plan.
@@ -55,6 +58,7 @@ class PinnedSource(RowSource):
             return gather_plan.propose(costs, rows, length, threads=0, whole_gpu=False)
         if self._costs is None:
             self._costs = gather_plan.measure(self.backend, rows)
+        threads = placement.threads(cpu_threads)
         # A gather on a stream of its own is meant to run beside other work.
         whole_gpu = self.backend.on_default_stream()
         return gather_plan.propose(self._costs, rows, length, threads, whole_gpu)
