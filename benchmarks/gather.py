@@ -17,11 +17,10 @@ from typing import Any
 import common
 import torch
 import wholegraph_peer
-from gather_sides import Case
+from gather_sides import SMALL_BATCH, Case
 from processes import CHECKOUT, Process
 from report import Record
 
-SMALL_BATCH = 1000
 OURS, PEER = "gather_sides.Featstore", "gather_sides.WholeGraph"
 _HUNG_SECONDS = 300
 
@@ -60,7 +59,8 @@ def run(sides: dict[str, Process], case: Case, args: argparse.Namespace) -> Iter
             name = "featstore" if side == OURS else "WholeGraph"
             yield record(case, f"{name}: allocate and pin", ms=seconds * 1e3)
     for own in (case, case._replace(ids=SMALL_BATCH)) if case.in_full else (case,):
-        yield from compare(sides, own, args.rounds, -(-args.repeats // args.rounds))
+        calls = -(-args.repeats // args.rounds) * (10 if own.ids == SMALL_BATCH else 1)
+        yield from compare(sides, own, args.rounds, calls)
         if case.in_full:
             for method, figures in sides[OURS].call(f"{OURS}.time_baselines", own).items():
                 yield record(own, method, **figures)

@@ -15,6 +15,7 @@ from unordered import Unordered
 
 import featstore as fs
 
+SMALL_BATCH = 1000
 Gather = Callable[[torch.Tensor], torch.Tensor]
 
 
@@ -44,22 +45,22 @@ class _Side:
 
     def prepare(self, case: Case, rounds: int, calls: int) -> list[str]:
         """Draw the ids, warm each method up, and return the methods' names."""
-        numbers = common.generator(case.ids)
-
-        def draw(batches: int) -> list[torch.Tensor]:
-            size = batches, case.ids
-            return list(torch.randint(len(self._table), size, generator=numbers, device="cuda"))
-
-        for gather in self._methods.values():
-            common.time_calls(gather, draw(common.TRIALS))
-        numbers.manual_seed(case.ids + 1)  # the sides have different numbers of methods
-        self._rounds = [draw(common.WARM_UPS + calls) for _ in range(rounds)]
+        self._rounds = {}
+        # Each side's first method has the same ids. A second would find their addresses translated.
+        for index, (method, gather) in enumerate(self._methods.items()):
+            numbers = common.generator(case.ids + index)
+            sizes = [common.TRIALS] + [common.WARM_UPS + calls] * rounds
+            size = sum(sizes), case.ids
+            ids = torch.randint(len(self._table), size, generator=numbers, device="cuda")
+            warm_up, *self._rounds[method] = map(list, ids.split(sizes))
+            common.time_calls(gather, warm_up)
         return list(self._methods)
 
     def take_turn(self, method: str, number: int) -> Record:
-        seconds, cores, rows = common.time_calls(self._methods[method], self._rounds[number])
-        if number == len(self._rounds) - 1:
-            common.check_rows(rows, self._table, self._rounds[number][-1])
+        rounds = self._rounds[method]
+        seconds, cores, rows = common.time_calls(self._methods[method], rounds[number])
+        if number == len(rounds) - 1:
+            common.check_rows(rows, self._table, rounds[number][-1])
             time.sleep(0.02)  # torch's threads spin after their work
         return {"seconds": seconds, "cores": cores}
 
@@ -81,7 +82,7 @@ class Featstore(_Side):
         seconds = time.perf_counter() - start
         self._table = self._view.host
         common.fill(self._table)
-        self._methods = {"featstore, no threads": self._with(0), "featstore": self._with(None)}
+        self._methods = {"featstore": self._with(None), "featstore, no threads": self._with(0)}
         return seconds
 
     def _with(self, threads: int | None) -> Gather:
@@ -90,12 +91,12 @@ class Featstore(_Side):
         return view.gather
 
     def time_baselines(self, case: Case) -> dict[str, Record]:
-        table, found = self._table, {}
+        table, found, calls = self._table, {}, 100 if case.ids == SMALL_BATCH else 5
         if importlib.util.find_spec("cupy"):
             unordered = Unordered(self._view.as_cuda())
-            found["unordered zero-copy"] = common.time_gather(unordered, table, case.ids, 5)
+            found["unordered zero-copy"] = common.time_gather(unordered, table, case.ids, calls)
         found["x[ids].cuda()"] = common.time_gather(
-            lambda ids: table[ids].cuda(), table, case.ids, 5, "cpu"
+            lambda ids: table[ids].cuda(), table, case.ids, calls, "cpu"
         )
         return found
 
