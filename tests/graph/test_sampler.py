@@ -31,6 +31,7 @@ from tests.graphs import (
     random_edges,
     typed_edges,
 )
+from tests.support import run_script
 
 EDGES = random_edges(400, 400, 3000)
 
@@ -211,6 +212,20 @@ def test_large_fanouts_keep_their_draws(device, degree, fanout, weighted, digest
     weights = 1 / (1 + np.arange(degree) % 997) ** 2 * (np.arange(degree) % 7 > 0)
     drawn = draws(device, degree, fanout, 5, weights=weights if weighted else None)
     assert hashlib.sha256(drawn.tobytes()).hexdigest()[:12] == digest
+
+
+def test_a_weighted_fanout_of_two_million_ends(tmp_path):
+    """It takes seconds, and would take most of an hour if its cost were quadratic.
+
+    It has a process of its own, as pytest's timeout cannot end a native call.
+    """
+    code = """
+        edges = torch.arange(3_000_000)
+        graph = fs.Graph.from_csc([0, len(edges)], torch.zeros_like(edges))
+        sampler = fs.NeighborSampler(graph, [2_000_000], edge_ids=True, weights=edges % 9 + 1.0)
+        assert len(sampler.sample([0], 0).edge_ids.unique()) == 2_000_000
+    """
+    run_script(tmp_path, code)
 
 
 def test_weights_go_by_edge_id():

@@ -54,6 +54,15 @@ def test_views_are_cut_down_as_tensors_are(data, hetero, device, typed):
         assert len(loaders[0].stats()) == len(loaders[1].stats()) >= 5
 
 
+def test_views_among_tensors_reach_no_batch_whole(data, device):
+    mixed, store = copy.copy(data), fs.FeatureStore()
+    mixed.y, mixed.edge_attr = store.add("label", data.y), store.add("weight", data.edge_attr)
+    for make in (pyg.NeighborLoader, pyg.LinkNeighborLoader):
+        batch = next(iter(make(mixed, [2], batch_size=9, device=device)))
+        assert_same(batch.y[:], data.y[batch.n_id.cpu()])
+        assert_same(batch.edge_attr[:], data.edge_attr[batch.e_id.cpu()])
+
+
 def test_views_as_inputs_and_writes_to_views(data, device):
     viewed = with_views(data)
     ids = fs.UnifiedTensor(torch.arange(200) + 7)

@@ -160,5 +160,5 @@ def test_leaving_a_loop_ends_its_thread(everywhere):
         next(batches := fs.fetch(store, [fs.Batch([1])] * 30, features="x", device="cpu"))
         return (batches,)
 
-    for _ in everywhere(lambda own: own.close(), "pipeline.py", "background.py", prepare=prepare):
+    for _ in everywhere(lambda own: own.close(), "iteration.py", "background.py", prepare=prepare):
         wait_until(lambda: set(threading.enumerate()) <= before, 10)
