@@ -68,7 +68,8 @@ class Cases:
 
         def turn(number: int) -> float:
             generator, seconds = common.generator(number), []
-            batches = [draw(generator) for _ in range(1 + calls)]
+            warm_ups = 1 if number else common.TRIALS
+            batches = [draw(generator) for _ in range(warm_ups + calls)]
             self._sweep.sum()  # the other process had the same ids: clear the CPU's cache
             common.synchronize()
             time.sleep(0.01)  # until idle threads have stopped spinning
@@ -80,7 +81,7 @@ class Cases:
                     torch.cuda.synchronize()
                 seconds.append(time.perf_counter() - start)
             epochs.check_rows(table, ids, rows)
-            return statistics.median(seconds[1:]) * 1e3
+            return statistics.median(seconds[warm_ups:]) * 1e3
 
         return turn
 

@@ -17,7 +17,7 @@ from typing import Any
 import common
 import torch
 import wholegraph_peer
-from gather_sides import SMALL_BATCH, Case
+from gather_cases import SMALL_BATCH, Case
 from processes import CHECKOUT, Process
 from report import Record
 
@@ -138,6 +138,8 @@ def main() -> None:
     for name, present in (("WholeGraph", peer), ("CuPy", importlib.util.find_spec("cupy"))):
         if not present:
             print(f"Left out: the method that needs {name}.")
+    results: list[Record] = []
+    report = {"machine": common.machine() | {"wholegraph": peer}, "results": results}
     with contextlib.ExitStack() as stack:
         sides = {
             side: stack.enter_context(Process(CHECKOUT, ["gather_sides"], _HUNG_SECONDS))
@@ -145,9 +147,9 @@ def main() -> None:
         }
         if peer:
             stack.callback(sides[PEER].call, f"{PEER}.close")
-        results = [found for case in cases for found in run(sides, case, args)]
-    report = {"machine": common.machine() | {"wholegraph": peer}, "results": results}
-    common.write_report(args.out / "gather.json", report)
+        for case in cases:
+            results += run(sides, case, args)
+            common.write_report(args.out / "gather.json", report)
     plot(report, args.out / "gather.png")
 
 

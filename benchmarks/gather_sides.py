@@ -4,37 +4,18 @@ import importlib
 import importlib.util
 import time
 from collections.abc import Callable
-from typing import NamedTuple
 
 import common
 import link
 import torch
 import wholegraph_peer
+from gather_cases import SMALL_BATCH, Case
 from report import Record
 from unordered import Unordered
 
 import featstore as fs
 
-SMALL_BATCH = 1000
 Gather = Callable[[torch.Tensor], torch.Tensor]
-
-
-class Case(NamedTuple):
-    """A table, and the number of ids in a call."""
-
-    gib: float
-    row_bytes: int
-    ids: int
-    in_full: bool  # with the baselines, and with a small batch too
-
-    @classmethod
-    def of(cls, gib: float, row_bytes: int) -> "Case":
-        """A million ids, or 256 MiB of rows if that is less."""
-        return cls(gib, row_bytes, min(10**6, 2**28 // row_bytes), in_full=True)
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return int(self.gib * common.GIB) // self.row_bytes, self.row_bytes // 4
 
 
 class _Side:

@@ -18,7 +18,7 @@ import featstore as fs
 def work(worker: fs.Worker, store: fs.FeatureStore, budget: int, repeats: int) -> list[Any]:
     view, records = store["feat"], []
     draw, degrees = cache.by_degree(len(view)), cache.degrees(len(view))
-    batches = [draw(1000 * worker.rank + seed) for seed in range(common.WARM_UPS + repeats)]
+    batches = [draw(1000 * worker.rank + seed) for seed in range(common.TRIALS + repeats)]
     for name, nbytes, pooled in (
         ("a cache each", budget, False),
         ("pooled", budget, True),
@@ -27,7 +27,7 @@ def work(worker: fs.Worker, store: fs.FeatureStore, budget: int, repeats: int) -
         cached = view.cached(nbytes, degrees, pooled=pooled)
         cached.gather(batches[0])
         dist.barrier()
-        figures = common.time_batches(cached.gather, view.host, batches)
+        figures = common.time_batches(cached.gather, view.host, batches, common.TRIALS)
         if worker.world_size > torch.cuda.device_count():
             figures = {}
         stats = cached.stats()
