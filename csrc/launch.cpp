@@ -23,7 +23,7 @@ namespace {
 
 constexpr i64 kBucketStep = 4 * kBlock;
 constexpr i64 kWholeChip = 0;  // as a number of blocks: for rows in GPU memory
-constexpr i64 kOnePass = 1 << 29;  // and from this on: as many as the list can use
+constexpr i64 kOnePass = 1 << 29;  // from this on, as many as the rows' bytes fill; ONE_PASS in Python
 constexpr int kSmallBlock = 256;
 constexpr i64 kMostSmallBlocks = 4096;
 constexpr i64 kPieceRows = 1 << 15;
@@ -69,9 +69,9 @@ void order(const GatherCall& call, Handle stream, GatherArgs& args) {
     launch_gather(call, kWholeChip, stream, args);
     args.part = kMisses;
   }
-  // The GPU starts blocks in order, so one pass needs no counter. A block then has neighbouring
-  // tiles, and the repeats of an id meet in its cache.
-  if (call.blocks < kOnePass) args.control = control;
+  // The GPU starts blocks in order, so a grid about as large as the list needs no counter. A block
+  // then has neighbouring tiles, and the repeats of an id meet in its cache.
+  if (call.blocks < kOnePass || call.ring) args.control = control;
 }
 
 // The kernel works up from the table's start and the threads down from its end, so each side keeps

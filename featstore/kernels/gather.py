@@ -84,7 +84,7 @@ class Plan(NamedTuple):
 
 
 ON_DEVICE = Plan(0)  # for rows that lie in the device's own memory
-ONE_PASS = 1 << 29  # as a plan's blocks: as many as the list can use. It does not go with threads.
+ONE_PASS = 1 << 29  # as a plan's blocks: as many as the rows' bytes fill; kOnePass in C++
 
 
 def gather_macros(rows: Rows, dtype: torch.dtype, out_address: int, window: bool = False) -> Macros:

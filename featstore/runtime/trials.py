@@ -58,7 +58,9 @@ class Trials:
             return
         if turn == 0:
             timings.seconds_per_item = [math.inf] * len(ways)
-        index = turn % len(ways)
+        # Each round starts one way further on, or two kinds of call that alternate would each
+        # always meet the same way.
+        index = (turn + turn // len(ways)) % len(ways)
         drain()
         start = perf_counter()
         yield ways[index]

@@ -34,7 +34,14 @@ def host(monkeypatch):
 
 def test_ways_take_turns_and_then_the_fastest_stays(host):
     taken = "".join(host.call({"a": 3, "b": 1, "c": 2}) for _ in range(3 * ROUNDS + 4))
-    assert taken == "abc" * ROUNDS + "bbbb"
+    assert taken == "abc" + "bca" + "cab" + "bbbb"
+
+
+def test_a_cheap_and_a_dear_call_that_alternate_meet_every_way(host):
+    for _ in range(ROUNDS):
+        host.call({"a": 5, "b": 4})
+        host.call({"a": 50, "b": 40})
+    assert host.call({"a": 5, "b": 4}) == "b"
 
 
 def test_a_way_that_is_level_does_not_displace_an_earlier_one(host):
@@ -43,10 +50,10 @@ def test_a_way_that_is_level_does_not_displace_an_earlier_one(host):
 
 
 def test_a_slow_start_earlier_work_and_a_larger_batch_do_not_count_against_a_way(host):
-    for turn in range(ROUNDS):
-        host.call({"a": 2, "b": 1}, items=65)
-        host.queued = 1e6
-        host.call({"a": 2, "b": 1.5 if turn else 50}, items=127)
+    for turn, way in enumerate("ab" + "ba" + "ab"):
+        host.queued = 1e6 * (way == "b")
+        costs = {"a": 2, "b": 50 if turn == 1 else 1.5}
+        assert host.call(costs, items=127 if way == "b" else 65) == way
     assert host.call({"a": 2, "b": 1}) == "b"
 
 

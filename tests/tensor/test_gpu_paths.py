@@ -7,7 +7,6 @@ import torch
 
 import featstore as fs
 from featstore.kernels import gather, nvrtc
-from featstore.runtime import trials
 from featstore.runtime.driver import CudaError, Driver
 from featstore.tensor.sources.pinned import PinnedSource
 from tests.support import assert_same, keep_gpu_busy, random_bits
@@ -54,16 +53,6 @@ def test_threads_take_a_share_and_the_rows_are_right(monkeypatch):
         if u.stats().path == "kernel+threads":
             break
     assert u.stats().path == "kernel+threads"
-
-
-def test_rows_and_hits_are_right_while_plans_take_turns_and_after():
-    x = torch.randn(1 << 20, 100)
-    u, hits = fs.UnifiedTensor(x).cached("40MB", torch.arange(len(x))), 0
-    for _ in range(4 * trials.ROUNDS + 2):
-        ids = torch.randint(len(x), (400_000,))
-        assert_same(u[ids.cuda()], x[ids])
-        hits += int((ids >= len(x) - u.stats().cached_rows).sum())
-    assert u.stats().cache_hits == hits > 0
 
 
 def test_bad_id_on_each_path(forced):

@@ -94,20 +94,22 @@ def propose(
     straddled = _LINE - math.gcd(rows.address, rows.row_bytes, _LINE)
     row_seconds = (rows.row_bytes + straddled) * byte_seconds
     repeats = length - _distinct(length, rows.length)
-    if length * (costs.at_random - costs.in_sequence) + repeats * row_seconds < _ORDER_FROM:
+    lost_to_translation = length * (costs.at_random - costs.in_sequence)
+    if lost_to_translation + repeats * row_seconds < _ORDER_FROM:
         return (PLAIN,)
     spans = _distinct(length, rows.length * rows.row_bytes / _TRANSLATED)
     translating, crossing = spans * costs.at_random * _ORDERED_COST, length * row_seconds
+    buckets = _buckets(rows, length, repeats)
+    ordered = [Plan(_BLOCKS, buckets)]
+    if whole_gpu and translating < crossing * _SHARE_RATIO:
+        ordered.append(Plan(ONE_PASS, buckets))
+    if lost_to_translation < _ORDER_FROM:  # then order pays only if the ids do repeat
+        return PLAIN, *ordered
     alone, packed = max(translating, crossing), length * rows.row_bytes * byte_seconds
-    shares = threads > 0 and alone > max(packed * _SHARE_RATIO, packed + _SHARE_FROM)
-    buckets, plans = _buckets(rows, length, repeats), []
-    if not shares or alone < packed * _HOPELESS_RATIO:
-        plans.append(Plan(_BLOCKS, buckets))
-        if whole_gpu and translating < crossing * _SHARE_RATIO:
-            plans.append(Plan(ONE_PASS, buckets))
-    if shares:
-        plans += [Plan(blocks, buckets, threads) for blocks in _SHARED_BLOCKS]
-    return tuple(plans)
+    if not threads or alone <= max(packed * _SHARE_RATIO, packed + _SHARE_FROM):
+        return tuple(ordered)
+    shared = [Plan(blocks, buckets, threads) for blocks in _SHARED_BLOCKS]
+    return tuple(shared if alone > packed * _HOPELESS_RATIO else ordered + shared)
 
 
 def _distinct(draws: int, choices: float) -> float:

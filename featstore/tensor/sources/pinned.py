@@ -49,13 +49,13 @@ class PinnedSource(RowSource):
     ) -> tuple[Plan, ...]:
         """How a GPU could gather so many ids, in any order, straight from the table.
 
-        A call that may not wait cannot be timed, and so gets a single plan.
+        A call that may not wait cannot be timed, and so gets only the first plan.
         """
         if gather_plan.is_small(rows, length):
             return (gather_plan.PLAIN,)
         if not may_wait:
             costs = self._costs or gather_plan.assume(rows)
-            return gather_plan.propose(costs, rows, length, threads=0, whole_gpu=False)
+            return gather_plan.propose(costs, rows, length, threads=0, whole_gpu=False)[:1]
         if self._costs is None:
             self._costs = gather_plan.measure(self.backend, rows)
         threads = placement.threads(cpu_threads)
