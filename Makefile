@@ -74,7 +74,7 @@ NATIVE = tests/fuzz tests/graph tests/kernels/test_passes.py tests/tensor/test_r
 	tests/nn/test_aggregation.py tests/loading/test_disk.py tests/loading/test_padding.py
 # These start workers, measure memory, spend their time in Arrow or torch, or load Polars, which TSan crashes.
 NOT_NATIVE = workers or half_again or streams or beyond_four_gib or test_imports or data_frames \
-	or do_not_notice or compile_sees
+	or do_not_notice or compile_sees or two_million
 
 sanitize-cpu: sanitize-address sanitize-thread
 

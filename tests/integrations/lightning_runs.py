@@ -1,5 +1,6 @@
 """Lightning runs that are stopped, resumed and reloaded, each against one that is not."""
 
+import functools
 import logging
 import os
 import warnings
@@ -16,9 +17,9 @@ NODES, EPOCHS, STEPS = 60, 3, 3  # steps in an epoch
 EDGES = random_edges(NODES, NODES, 400)
 
 
-def makers(name, ranks):
+def makers(name, ranks, device):
     """A function that makes a new loader over the same data."""
-    options = {"batch_size": 4, "shuffle": True, "device": "cpu"}
+    options = {"batch_size": 4, "shuffle": True, "device": device}
     count = 4 * STEPS * ranks
     if ranks > 1:
         options["shard"] = "equal"
@@ -55,7 +56,8 @@ class Recorder(lightning.LightningModule):
 
     def training_step(self, batch):
         self.seen.append((batch.node_ids if isinstance(batch, fs.Batch) else batch.n_id).tolist())
-        return (self.weight * torch.rand(1)).sum()  # as dropout does, this moves torch's generator
+        noise = torch.rand(1).item()  # as dropout does, this moves torch's generator
+        return (self.weight * noise).sum()
 
     def validation_step(self, batch):
         pass
@@ -79,7 +81,7 @@ class Recorder(lightning.LightningModule):
         self.save("epoch")
 
 
-def fit(make, ranks, folder=None, resume=None, **options):
+def train(make, folder=None, *, ranks, device, resume=None, **options):
     torch.manual_seed(0)
     model = Recorder(make, folder)
     if "max_steps" not in options:
@@ -89,17 +91,18 @@ def fit(make, ranks, folder=None, resume=None, **options):
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
-    trainer = lightning.Trainer(accelerator="cpu", devices=ranks, **quiet, **options)
+    trainer = lightning.Trainer(accelerator=device, devices=ranks, **quiet, **options)
     trainer.fit(model, ckpt_path=resume)
     return model
 
 
-def differences(name, folder, ranks=1):
+def differences(name, folder, ranks=1, device="cpu"):
     """The scenarios whose batches are not those of a plain loop."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
     os.makedirs(folder := f"{folder}/{name}", exist_ok=True)
-    make = makers(name, ranks)
+    make = makers(name, ranks, device)
+    fit = functools.partial(train, ranks=ranks, device=device)
     torch.manual_seed(0)
     loader, plain = make(), Recorder(make)
     for _ in range(EPOCHS):
@@ -115,18 +118,18 @@ def differences(name, folder, ranks=1):
     places = [("batch", 4), ("batch", 6), ("validation", 3), ("epoch", 6)]
     for every in (0, 1):
         options = {"reload_dataloaders_every_n_epochs": every}
-        check(("whole", every), whole := fit(make, ranks, folder, **options), expected)
+        check(("whole", every), whole := fit(make, folder, **options), expected)
         for place in places:
-            resumed = fit(makers(name, ranks), ranks, resume=whole.saved[place], **options)
+            resumed = fit(makers(name, ranks, device), resume=whole.saved[place], **options)
             check((*place, every), resumed, expected[place[1] :])
     for stop in (4, 6):  # Lightning counts the epoch in which max_steps stops it
-        path = fit(make, ranks, folder, max_steps=stop).saved["epoch", stop]
-        resumed = fit(make, ranks, resume=path, max_steps=EPOCHS * STEPS)
+        path = fit(make, folder, max_steps=stop).saved["epoch", stop]
+        resumed = fit(make, resume=path, max_steps=EPOCHS * STEPS)
         check(("max_steps", stop), resumed, expected[stop:])
     limited = [nodes for step, nodes in enumerate(expected) if step % STEPS < 2]
-    check(("limited",), whole := fit(make, ranks, folder, limit_train_batches=2), limited)
+    check(("limited",), whole := fit(make, folder, limit_train_batches=2), limited)
     for place in [("batch", 3), ("validation", 2), ("epoch", 4)]:
-        resumed = fit(make, ranks, resume=whole.saved[place], limit_train_batches=2)
+        resumed = fit(make, resume=whole.saved[place], limit_train_batches=2)
         check(("limited", *place), resumed, limited[place[1] :])
     return wrong
 

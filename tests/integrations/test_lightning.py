@@ -14,8 +14,8 @@ NAMES = ["NeighborLoader", "LinkLoader", "pyg.NeighborLoader", "pyg.LinkNeighbor
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_one_rank(name, tmp_path):
-    assert runs.differences(name, tmp_path) == []
+def test_one_rank(name, tmp_path, device):
+    assert runs.differences(name, tmp_path, device=device.type) == []
 
 
 def test_two_ranks(tmp_path):
