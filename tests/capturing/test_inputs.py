@@ -132,6 +132,7 @@ def test_a_pickle_starts_afresh(gpu):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("can_record")
 def test_graphs_share_their_memory_and_reset_frees_it():
     def reserved():
         gc.collect()

@@ -84,6 +84,7 @@ def test_links(gpu, store):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("keeps", [False, True])
+@pytest.mark.usefixtures("can_record")
 def test_batches_are_copied_only_if_they_are_kept(store, keeps):
     def train(model, wrap):
         seeds, kept = torch.arange(100, 745), []

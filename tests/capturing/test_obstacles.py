@@ -358,6 +358,7 @@ def test_an_allocator_without_private_pools_and_a_shortage_of_memory(monkeypatch
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("can_record")
 def test_tensors_on_the_cpu():
     model, factor = Model("cuda").requires_grad_(False), torch.ones(())
     unused = fs.capture(lambda batch, factor: model(batch))

@@ -186,6 +186,7 @@ def test_under_rmm_it_runs_uncaptured():
     in_own_process(under_rmm)
 
 
+@pytest.mark.usefixtures("can_record")
 def test_another_thread_may_allocate_launch_and_wait_meanwhile():
     stop, errors = threading.Event(), []
 
@@ -212,6 +213,7 @@ def test_another_thread_may_allocate_launch_and_wait_meanwhile():
     assert not errors and stats.replays == 7
 
 
+@pytest.mark.usefixtures("can_record")
 def test_calls_on_other_streams_keep_their_order():
     totals = torch.zeros(1 << 20, device="cuda")
     step = fs.capture(lambda rows: totals.add_(rows).sum())
@@ -225,6 +227,7 @@ def test_calls_on_other_streams_keep_their_order():
     assert result == 8 << 20 and step.stats().replays == 7
 
 
+@pytest.mark.usefixtures("can_record")
 def test_graphs_outlive_those_of_another_step():
     weight = torch.randn(256, 256, device="cuda")
     rows = torch.randn(20_000, 256, device="cuda")
@@ -236,6 +239,7 @@ def test_graphs_outlive_those_of_another_step():
     torch.testing.assert_close(second(rows), rows.T @ (rows @ weight), rtol=1e-3, atol=1)
 
 
+@pytest.mark.usefixtures("can_record")
 def test_a_compiled_model_is_compiled_once_and_captured():
     compilations = []
 

@@ -7,7 +7,7 @@ import featstore as fs
 from tests.capturing.training import batches, compare
 
 pyg = pytest.importorskip("torch_geometric.nn")
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("can_record")]
 TO = ("node", "to", "node")
 
 

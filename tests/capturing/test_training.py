@@ -51,6 +51,7 @@ def test_a_fused_step_in_pieces_gives_the_same_bits(device, make, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("can_record")
 def test_a_capturable_optimiser_with_a_tensor_for_its_rate():
     def train(model, wrap):
         rate = torch.tensor(0.01, device="cuda")
@@ -244,6 +245,7 @@ def test_a_grad_scaler_skips_the_same_steps(gpu, scheduled):
 
 
 @pytest.mark.gpu
+@pytest.mark.usefixtures("can_record")
 def test_dropout_draws_afresh_at_each_replay():
     model, batch = Model("cuda", dropout=0.5), make_batch(0, "cuda")
     predict = fs.capture(torch.no_grad()(model))
