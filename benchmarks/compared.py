@@ -67,21 +67,15 @@ class Cases:
         """The median call, from its start until its rows have arrived."""
 
         def turn(number: int) -> float:
-            generator, seconds = common.generator(number), []
+            generator = common.generator(number)
             warm_ups = 1 if number else common.TRIALS
             batches = [draw(generator) for _ in range(warm_ups + calls)]
             self._sweep.sum()  # the other process had the same ids: clear the CPU's cache
             common.synchronize()
             time.sleep(0.01)  # until idle threads have stopped spinning
-            for ids in batches:
-                rows = None  # freed outside the timed part
-                start = time.perf_counter()
-                rows = gather(ids)
-                if rows.is_cuda:
-                    torch.cuda.synchronize()
-                seconds.append(time.perf_counter() - start)
-            epochs.check_rows(table, ids, rows)
-            return statistics.median(seconds[warm_ups:]) * 1e3
+            seconds, _, rows = common.time_calls(gather, batches, warm_ups)
+            epochs.check_rows(table, batches[-1], rows)
+            return statistics.median(seconds) * 1e3
 
         return turn
 
