@@ -94,7 +94,7 @@ def time_batches(
 ) -> dict[str, float]:
     """Wall time from the call until its rows have arrived, and the cores that it kept busy."""
     seconds, cores, rows = time_calls(gather, batches, warm_ups)
-    check_rows(rows, table, batches[-1])
+    check_every_row(table, batches[-1], rows)
     return summarise(seconds, rows.nbytes) | {"cores": cores}
 
 
@@ -118,7 +118,7 @@ def time_calls(
     return seconds[warm_ups:], cores, rows
 
 
-def check_rows(rows: torch.Tensor, table: Any, ids: torch.Tensor) -> None:
+def check_every_row(table: Any, ids: torch.Tensor, rows: torch.Tensor) -> None:
     if not torch.equal(rows.cpu(), table[ids.cpu()]):
         raise AssertionError("a gather returned wrong rows")
 

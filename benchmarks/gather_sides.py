@@ -41,7 +41,7 @@ class _Side:
         rounds = self._rounds[method]
         seconds, cores, rows = common.time_calls(self._methods[method], rounds[number])
         if number == len(rounds) - 1:
-            common.check_rows(rows, self._table, rounds[number][-1])
+            common.check_every_row(self._table, rounds[number][-1], rows)
             time.sleep(0.02)  # torch's threads spin after their work
         return {"seconds": seconds, "cores": cores}
 
